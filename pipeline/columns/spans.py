@@ -1,0 +1,79 @@
+"""Index arithmetic on spans, and the one routine that copies them."""
+
+import numpy as np
+
+# Below this many values, an index for each value beats grouping the spans by length.
+_FEW_VALUES = 20_000
+# From this mean size in bytes, a slice assignment for each span is cheap beside its copy.
+_LONG_SPAN = 2048
+
+
+def offsets_of(lengths: np.ndarray) -> np.ndarray:
+    """The n + 1 borders of n spans laid end to end."""
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def span_indices(starts: np.ndarray | int, lengths: np.ndarray) -> np.ndarray:
+    """Every index that the spans cover: starts 7, 0 and lengths 2, 3 give 7 8 0 1 2."""
+    offsets = offsets_of(lengths)
+    indices = np.repeat(starts - offsets[:-1], lengths)
+    indices += np.arange(len(indices))
+    return indices
+
+
+def copy_spans(
+    source: np.ndarray,
+    source_starts: np.ndarray,
+    target: np.ndarray,
+    target_starts: np.ndarray,
+    lengths: np.ndarray,
+) -> None:
+    """Copies spans along the first axis, between C-contiguous arrays of one dtype."""
+    total = int(lengths.sum())
+    if total == 0 or source.size == 0:
+        return
+    step = source.nbytes // len(source)
+    if total * step >= _LONG_SPAN * len(lengths) or len(lengths) <= 16:
+        spans = zip(source_starts.tolist(), target_starts.tolist(), lengths.tolist(), strict=True)
+        for start, to, length in spans:
+            target[to : to + length] = source[start : start + length]
+    elif total < _FEW_VALUES or source.dtype.hasobject:
+        indices = span_indices(source_starts, lengths)
+        target[indices + np.repeat(target_starts - source_starts, lengths)] = source[indices]
+    else:
+        _copy_by_size(source, source_starts, target, target_starts, lengths, step)
+
+
+def _copy_by_size(
+    source: np.ndarray,
+    source_starts: np.ndarray,
+    target: np.ndarray,
+    target_starts: np.ndarray,
+    lengths: np.ndarray,
+    step: int,
+) -> None:
+    # A span of w to 2w - 1 values is its first w and its last w. Seen as single items of w values,
+    # those move by memcpy: the cost is two indices a span, not one a value.
+    size_class = np.frexp(lengths)[1].astype(np.uint8)
+    order = np.argsort(size_class, kind="stable")
+    borders = offsets_of(np.bincount(size_class)).tolist()
+    source_starts, target_starts = source_starts[order], target_starts[order]
+    lengths = lengths[order]
+    for power in range(len(borders) - 2):
+        group = slice(borders[power + 1], borders[power + 2])
+        if group.start == group.stop:
+            continue
+        width = 1 << power
+        items, slots = _windows(source, width, step), _windows(target, width, step)
+        start, to, rest = source_starts[group], target_starts[group], lengths[group] - width
+        slots[to] = items[start]
+        if power:
+            slots[to + rest] = items[start + rest]
+
+
+def _windows(array: np.ndarray, width: int, step: int) -> np.ndarray:
+    """Item i is the bytes of `array[i : i + width]`."""
+    raw = array.reshape(-1).view(np.uint8)
+    return np.ndarray(len(array) - width + 1, f"V{width * step}", raw, strides=(step,))
