@@ -2,8 +2,8 @@
 
 import numpy as np
 
-# Below this many values, an index for each value beats grouping the spans by length.
-_FEW_VALUES = 20_000
+# What copying by size costs a call and a span, measured in values copied by an index each.
+_CALL_COST, _SPAN_COST = 30_000, 20
 # From this mean size in bytes, a slice assignment for each span is cheap beside its copy.
 _LONG_SPAN = 2048
 
@@ -39,7 +39,7 @@ def copy_spans(
         spans = zip(source_starts.tolist(), target_starts.tolist(), lengths.tolist(), strict=True)
         for start, to, length in spans:
             target[to : to + length] = source[start : start + length]
-    elif total < _FEW_VALUES or source.dtype.hasobject:
+    elif total < _CALL_COST + _SPAN_COST * len(lengths) or source.dtype.hasobject:
         indices = span_indices(source_starts, lengths)
         target[indices + np.repeat(target_starts - source_starts, lengths)] = source[indices]
     else:
