@@ -1,23 +1,102 @@
-"""Dense packing: choose which examples share a row so that little of it is padding."""
+"""Dense packing: choose which examples share a row, so that little of it is padding.
 
-from __future__ import annotations
+Rows are filled in waves (see `Wave`). Each wave starts its rows with the longest examples that
+are left, since those are the hardest to place, and opens only part of the rows that are still
+needed, so that it has plenty of spare examples to close them with. First fit, longest first,
+places the last few hundred.
+"""
 
 import numpy as np
-from numpy.typing import NDArray
+
+from pipeline.columns.hashing import permutation
+from pipeline.columns.spans import offsets_of
+from pipeline.plans.first_fit import first_fit
+from pipeline.plans.wave import NOTHING, Wave
+
+# The share of the rows still needed that a wave fills.
+_WAVE_SHARE = 0.5
+# First fit places this many examples in the time of one wave.
+_FEW = 400
+# The most examples that first fit is given at a time.
+_SLICE = 2048
 
 
-def plan_dense(
-    lengths: NDArray[np.int64], widths: NDArray[np.int64]
-) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Return `(order, offsets)`: row r holds the examples `order[offsets[r]:offsets[r + 1]]`."""
-    rows = np.empty(len(lengths), np.int64)
-    room = np.tile(widths, (len(lengths) + 1, 1))
-    first = used = 0
-    for example, length in enumerate(lengths):
-        row = first + int((room[first : used + 1] >= length).all(axis=1).argmax())
-        room[row] -= length
-        rows[example] = row
-        used = max(used, row + 1)
-        first = max(0, used - 128)
-    offsets = np.concatenate([[0], np.cumsum(np.bincount(rows))]).astype(np.int64)
-    return np.argsort(rows, kind="stable"), offsets
+def plan_dense(lengths: np.ndarray, widths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns `(order, offsets)`: row r holds the examples `order[offsets[r] : offsets[r + 1]]`.
+
+    Each of `lengths[example, column]` must be at most `widths[column]`. Every example is placed
+    once and no row is empty. The plan depends on the arguments alone.
+    """
+    if len(lengths) == 0:
+        return np.zeros(0, np.int64), np.zeros(1, np.int64)
+    row_of = _fill_in_waves(lengths, widths)
+    row_of = _first_fit_if_better(lengths, widths, row_of)
+    counts = np.bincount(row_of)
+    # NumPy sorts integers of up to 16 bits by radix.
+    order = np.argsort(row_of.astype(np.min_scalar_type(len(counts))), kind="stable")
+    return order, offsets_of(counts)
+
+
+def _fill_in_waves(lengths: np.ndarray, widths: np.ndarray) -> np.ndarray:
+    """The row of each example."""
+    # Examples count from 1 here, after NOTHING. The narrower the dtype, the quicker a trade.
+    columns = np.zeros((len(widths), 1 + len(lengths)), np.min_scalar_type(-int(widths.max()) - 2))
+    columns[:, 1:] = lengths.T
+    totals = columns.sum(axis=1)
+    waiting = _longest_first(columns[:, 1:], widths) + 1
+    pool = permutation(len(lengths), 0) + 1
+    row_of = np.full(1 + len(lengths), -1, np.int32)
+    row_of[NOTHING] = rows = 0
+
+    while len(waiting) > _FEW and (totals > widths).any():
+        loads = totals / widths
+        numbers = np.arange(rows, rows + max(1, int(_WAVE_SHARE * loads.max())), dtype=np.int32)
+        seeds = waiting[: len(numbers)]
+        row_of[seeds] = numbers
+        wave = Wave(columns, widths, loads, seeds, pool.compress(row_of.take(pool) < 0))
+        row_of[wave.hands] = numbers
+        row_of[wave.spare] = -1
+        row_of[NOTHING] = 0
+        pool, waiting = wave.spare, waiting.compress(row_of.take(waiting) < 0)
+        totals -= len(numbers) * widths - wave.room.sum(axis=1)
+        rows += len(numbers)
+
+    last_rows = first_fit(lengths[waiting - 1], widths) if (totals > widths).any() else 0
+    row_of[waiting] = rows + last_rows
+    return row_of[1:]
+
+
+def _first_fit_if_better(lengths: np.ndarray, widths: np.ndarray, row_of: np.ndarray) -> np.ndarray:
+    """The given rows, or first fit's where those are fewer.
+
+    Trading is greedy, and a few mixes of lengths lead it astray. First fit takes ten times as
+    long, so it is tried on one slice, and goes on only while it is ahead.
+    """
+    count = -(-len(lengths) // _SLICE)
+    load = (np.array([column.sum() for column in lengths.T]) / widths).max()
+    for longest_first in (False, True):
+        rows = row_of.max() + 1
+        # Each slice leaves its last row part empty.
+        if rows < load + count:
+            break
+        shuffled = permutation(len(lengths), 1)
+        rival, used, done = np.empty_like(row_of), 0, 0
+        for examples in np.array_split(shuffled, count):
+            examples = np.sort(examples)
+            if longest_first:
+                examples = examples[_longest_first(lengths[examples].T, widths)]
+            own = first_fit(lengths[examples], widths)
+            rival[examples] = used + own
+            used += own.max() + 1
+            done += lengths[examples].sum(axis=0)
+            if used * load >= rows * (done / widths).max():
+                break
+        else:
+            row_of = rival
+    return row_of
+
+
+def _longest_first(columns: np.ndarray, widths: np.ndarray) -> np.ndarray:
+    """The examples, by the largest share of a row that they take in any column."""
+    shares = columns * (0xFFFF / widths[:, None]).astype(np.float32)
+    return np.argsort(~shares.max(axis=0).astype(np.uint16), kind="stable")
