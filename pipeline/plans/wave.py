@@ -2,8 +2,6 @@
 
 import numpy as np
 
-
-
 # Example 0 stands for none: it has no length, so giving it up in a trade just adds an example.
 NOTHING = 0
 # In a trade, a row weighs giving up each of _HELD examples for each of _OFFERS spare ones.

@@ -1,0 +1,1 @@
+"""Times `pipeline` beside its peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,1 @@
+"""One module for each area. Importing a module registers its jobs."""

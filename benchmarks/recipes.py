@@ -1,0 +1,53 @@
+"""The recipes that more than one job measures."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from benchmarks.harness import Run, Sequences, from_packed
+from benchmarks.inputs import PAIRS, SPM_MODEL
+
+COLUMNS = ("src", "tgt")
+
+
+def shuffled_ids(run: Run, path: str | Path) -> Any:
+    """Our dataset of tokenized, shuffled pairs."""
+    import pipeline
+
+    tokenizer = pipeline.SentencePieceTokenizer(run.path(SPM_MODEL))
+    return pipeline.read_tsv(str(path), columns=list(COLUMNS)).tokenize(tokenizer).shuffle(seed=0)
+
+
+def packed_batches(run: Run, examples: Any) -> Any:
+    """Our packed batches of a dataset of pairs."""
+    return examples.pack(dict.fromkeys(COLUMNS, run.length), overlong="drop").batch(run.batch_size)
+
+
+def grain_packed_batches(run: Run, examples: Any) -> Any:
+    """Grain's packed batches of a `MapDataset` of pairs that all fit a row."""
+    import grain
+
+    # Grain's reading threads only slow down a source that is in memory.
+    stream = examples.to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0))
+    rows = grain.experimental.FirstFitPackIterDataset(
+        stream, length_struct=dict.fromkeys(COLUMNS, run.length), num_packing_bins=128
+    )
+    return rows.batch(run.batch_size)
+
+
+def batch_tokens(batch: dict[str, Any], columns: Iterable[str] = COLUMNS) -> list[Sequences]:
+    """The examples of a batch of ours or of Grain's."""
+    return [from_packed(batch[name], batch[f"{name}_segment_ids"]) for name in columns]
+
+
+def write_ten_times(run: Run) -> None:
+    """Writes the pairs ten times over. That suits memory and start-up, but never tokenizing."""
+    text = Path(run.path(PAIRS)).read_bytes().removesuffix(b"\n") + b"\n"
+    with ten_times(run).open("wb") as file:
+        file.writelines([text] * 10)
+
+
+def ten_times(run: Run) -> Path:
+    return run.scratch / "ten-times.tsv"
