@@ -26,3 +26,15 @@ def lingvo_data():
     if not folder:
         pytest.skip("set LINGVO_DATA to the lingvo/ folder of a Lingvo checkout")
     return Path(folder)
+
+
+@pytest.fixture
+def small_windows(monkeypatch):
+    """Makes tiny inputs cross the borders of blocks and windows, as large ones do."""
+    for module in ("shuffle", "pack", "bucket"):
+        monkeypatch.setattr(f"pipeline.stages.{module}.WINDOW_ROWS", 7)
+    monkeypatch.setattr("pipeline.stages.pack._ROWS_PER_WINDOW", 2)
+    monkeypatch.setattr("pipeline.stages.bucket._MAX_WAIT_ROWS", 20)
+    monkeypatch.setattr("pipeline.stages.functions._CALLS_PER_BLOCK", 3)
+    monkeypatch.setattr("pipeline.sources.arrays.BLOCK_BYTES", 64)
+    monkeypatch.setattr("pipeline.sources.lines.BLOCK_BYTES", 128)

@@ -1,0 +1,113 @@
+"""Blocks: the unit that moves between stages, and the position that travels with it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pipeline.engine.table import Table, join_tables
+
+BLOCK_BYTES = 1 << 20
+
+Counts = Mapping[str, int]  # "name" or "group/name", as `stats` shows them.
+NO_COUNTS: Counts = MappingProxyType({})
+
+# A stage's own state, in JSON's types, and how many rows after it have been delivered.
+Position = tuple[Any, int]
+START: Position = (None, 0)
+
+
+class Step(NamedTuple):
+    """What a stage makes. It may have no rows, and still move the state on or count something."""
+
+    table: Table
+    state: Any  # From which the stage goes on after these rows. None if there is no such state.
+    counts: Counts = NO_COUNTS  # What happened, here and upstream, since the previous step.
+    ends_pass: bool = False
+
+
+class Block(NamedTuple):
+    """A step as the next stage sees it, with a position before and after every row."""
+
+    table: Table
+    start: Position
+    end: Position
+    counts: Counts = NO_COUNTS
+    ends_pass: bool = False
+
+    def position_after(self, rows: int) -> Position:
+        return self.end if rows == len(self.table) else (self.start[0], self.start[1] + rows)
+
+    def head(self, rows: int) -> Block:
+        if rows >= len(self.table):
+            return self
+        table = self.table.take(slice(0, rows))
+        return Block(table, self.start, self.position_after(rows), self.counts)
+
+    def tail(self, skipped: int) -> Block:
+        """What follows the first rows. The counts went with those."""
+        table = self.table.take(slice(skipped, None))
+        return Block(table, self.position_after(skipped), self.end, NO_COUNTS, self.ends_pass)
+
+    def step(self, table: Table, counts: Counts = NO_COUNTS) -> Step:
+        """The step of a stage that made `table` of this block and has no state of its own."""
+        return Step(table, self.end, add_counts(self.counts, counts), self.ends_pass)
+
+
+Steps = Iterator[Step]
+Cursor = Generator[Block, None, None]
+
+
+def add_counts(*parts: Counts) -> Counts:
+    total: Counter[str] = Counter()
+    for part in filter(None, parts):
+        total.update(part)
+    return total
+
+
+def split_blocks(
+    blocks: Iterable[Block], max_bytes: int = BLOCK_BYTES, max_rows: int = 16_384
+) -> Iterator[Block]:
+    """Cuts large blocks, such as whole windows, into pieces that stay in the processor's cache."""
+    for block in blocks:
+        ends, done = np.cumsum(block.table.row_bytes()), 0
+        while len(ends) - done > 1:
+            base = ends[done - 1] if done else 0
+            if len(ends) - done <= max_rows and ends[-1] - base <= 1.5 * max_bytes:
+                break
+            fitting = int(np.searchsorted(ends, base + max_bytes, "right"))
+            stop = max(done + 1, min(fitting, done + max_rows))
+            table = block.table.take(slice(done, stop))
+            counts = NO_COUNTS if done else block.counts
+            yield Block(table, block.position_after(done), block.position_after(stop), counts)
+            done = stop
+        yield block.tail(done) if done else block
+
+
+def merge_blocks(blocks: Iterable[Block], min_bytes: int) -> Iterator[Block]:
+    """Joins small blocks, for a stage whose every call has a price."""
+    held: list[Block] = []
+    size = 0
+
+    def merged() -> Iterator[Block]:
+        if held:
+            parts, held[:] = held[:], []
+            table = join_tables([part.table for part in parts])
+            counts = add_counts(*(part.counts for part in parts))
+            yield Block(table, parts[0].start, parts[-1].end, counts, parts[-1].ends_pass)
+
+    try:
+        for block in blocks:
+            held.append(block)
+            size += int(block.table.row_bytes().sum()) + 32 * len(block.table)
+            if size >= min_bytes or block.ends_pass:
+                size = 0
+                yield from merged()
+    except Exception:
+        yield from merged()  # The rows before an error come out before it.
+        raise
+    yield from merged()

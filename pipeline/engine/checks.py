@@ -1,0 +1,40 @@
+"""Checks of arguments and columns, shared so that every message reads the same."""
+
+from collections.abc import Collection, Iterable, Mapping
+from numbers import Integral
+from typing import Any
+
+from pipeline.engine.values import Kind
+
+
+def whole(name: str, value: Any, least: int | None = 1) -> int:
+    """`value` as a Python int, which JSON can hold."""
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be a whole number, not {value!r}")
+    if least is not None and int(value) < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}")
+    return int(value)
+
+
+def optional_whole(name: str, value: Any, least: int | None = 1) -> int | None:
+    return None if value is None else whole(name, value, least)
+
+
+def one_of(name: str, value: Any, choices: Collection[Any]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def need_columns(stage: str, names: Iterable[str], kinds: Mapping[str, Kind] | None) -> None:
+    """`kinds` is None while the columns are unknown; the check runs again on the data."""
+    for name in names:
+        if kinds is not None and name not in kinds:
+            raise ValueError(f"{stage}: there is no column {name!r}; there are {list(kinds)}")
+
+
+def need_sequences(stage: str, names: Collection[str], kinds: Mapping[str, Kind] | None) -> None:
+    need_columns(stage, names, kinds)
+    for name in names:
+        if kinds is not None and kinds[name] not in ("sequence", "fixed"):
+            advice = "call tokenize() first" if kinds[name] == "text" else "map() it to numbers"
+            raise ValueError(f"{stage}: column {name!r} holds {kinds[name]}, not ids; {advice}")

@@ -1,0 +1,134 @@
+"""What kinds of column there are, and how Python values become one."""
+
+from collections.abc import Iterable, Sequence
+from operator import is_not
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from pipeline.columns import Bytes, Ragged, Text
+from pipeline.errors import DataError
+
+Column = np.ndarray | Ragged
+Kind = Literal["text", "bytes", "sequence", "fixed", "object"]
+
+_OBJECT_BYTES = 256  # A nominal size: measuring Python objects costs more than it is worth.
+
+
+class Spec(NamedTuple):
+    """The dtype and shape of a column in one output. None is a size that varies."""
+
+    dtype: Any  # A NumPy dtype, or `str` or `bytes`.
+    shape: tuple[int | None, ...]
+
+
+def kind_of(column: Column) -> Kind:
+    if isinstance(column, Bytes):
+        return "text" if isinstance(column, Text) else "bytes"
+    if isinstance(column, Ragged):
+        return "sequence"
+    return "object" if column.dtype.hasobject else "fixed"
+
+
+def spec_of(column: Column) -> Spec:
+    if isinstance(column, Bytes):
+        return Spec(str if isinstance(column, Text) else bytes, ())
+    if isinstance(column, Ragged):
+        return Spec(element_type(column.buffer), (None, *column.buffer.shape[1:]))
+    return Spec(column.dtype, column.shape[1:])
+
+
+def element_type(array: np.ndarray) -> Any:
+    """The array's dtype, or `str` or `bytes` for an object array of those."""
+    first = array.flat[0] if array.dtype.hasobject and array.size else None
+    return type(first) if isinstance(first, str | bytes) else array.dtype
+
+
+def bytes_per_row(column: Column) -> np.ndarray | int:
+    if isinstance(column, Ragged):
+        return column.lengths * bytes_per_row(column.buffer)
+    if not column.dtype.hasobject:
+        return column.itemsize * int(np.prod(column.shape[1:]))
+    if len(column) and isinstance(column[0], np.ndarray) and column.ndim == 1:
+        return np.array([getattr(item, "nbytes", _OBJECT_BYTES) for item in column], np.int64)
+    return _OBJECT_BYTES
+
+
+def object_column(values: Iterable[Any]) -> np.ndarray:
+    """A vector of the values as they are, even when they are sequences."""
+    return np.fromiter(values, object)
+
+
+def as_sequences(column: Column) -> Ragged:
+    """A `Ragged` as it is; an array of [rows, length, ...] as rows of one length."""
+    if isinstance(column, Ragged):
+        return column
+    rows, length, *trailing = column.shape
+    return Ragged(column.reshape(rows * length, *trailing), np.arange(rows + 1) * length)
+
+
+def as_column(name: str, values: Any, *, fixed: bool = False) -> Column:
+    """A column from an array, or from one Python value a row.
+
+    Arrays and lists of numbers become sequences, unless `fixed` asks for one shape. The kind
+    follows from the values' types and never from their lengths, which vary from block to block.
+    """
+    if isinstance(values, Ragged):
+        return values
+    if isinstance(values, str | bytes | dict) or not hasattr(values, "__len__"):
+        raise TypeError(f"column {name!r} must hold one value a row, not {type(values).__name__}")
+    if hasattr(values, "__array__"):
+        values = np.asarray(values)
+        if values.dtype.kind not in "OUST" or (values.dtype.hasobject and values.ndim > 1):
+            return values
+        values = values.tolist()
+    types = set(map(type, values))
+    for python_type, column_type in ((str, Text), (bytes, Bytes)):
+        if types and all(issubclass(each, python_type) for each in types):
+            return column_type.from_rows(values)
+    if all(issubclass(each, int | float | complex | np.number | np.bool_) for each in types):
+        return np.array(values)
+    if all(issubclass(each, list | tuple | range) or hasattr(each, "__array__") for each in types):
+        return _array_column(name, values, fixed)
+    return object_column(values)
+
+
+def _array_column(name: str, values: Sequence[Any], fixed: bool) -> Column:
+    try:
+        arrays = [np.asarray(value) for value in values]
+    except ValueError:  # Lists nested unevenly.
+        return object_column(values)
+    kinds = {dtype.kind for dtype in {array.dtype for array in arrays}}
+    if kinds & set("UST") or ("O" in kinds and any(map(is_not, arrays, values))):
+        return object_column(values)
+    if fixed or any(array.ndim == 0 for array in arrays):
+        check_shapes(name, [array.shape for array in arrays])
+        return np.array(arrays)
+    check_shapes(name, [(None, *array.shape[1:]) for array in arrays if len(array)])
+    return Ragged.from_rows(arrays)
+
+
+def check_shapes(name: str, shapes: Sequence[tuple[int | None, ...]]) -> None:
+    if len(set(shapes)) > 1:
+        other = next(shape for shape in shapes if shape != shapes[0])
+        raise DataError(
+            f"column {name!r} has examples of shape {shapes[0]} and of shape {other}. Only a"
+            " sequence column may vary, and only along its first axis"
+        )
+
+
+def join_columns(name: str, parts: Sequence[Column]) -> Column:
+    """The rows of all the parts, none of which is empty."""
+    kinds = set(map(kind_of, parts))
+    if len(kinds) > 1:
+        if "object" not in kinds:
+            raise DataError(f"column {name!r} holds both {' and '.join(sorted(kinds))} values")
+        parts = [
+            object_column(part.tolist()) if kind_of(part) != "object" else part for part in parts
+        ]
+    ragged = [part for part in parts if isinstance(part, Ragged)]
+    if ragged:
+        check_shapes(name, [spec_of(part).shape for part in ragged if len(part.buffer)])
+        return type(ragged[0]).concatenate(ragged)
+    check_shapes(name, [spec_of(part).shape for part in parts])
+    return np.concatenate([np.asarray(part) for part in parts])

@@ -1,0 +1,108 @@
+"""Cuts a stream of blocks into windows whose borders do not depend on the blocks'."""
+
+from collections import deque
+from math import inf
+from typing import Any
+
+import numpy as np
+
+from pipeline.engine.block import START, Block, Counts, Position, add_counts
+from pipeline.engine.stage import Request, Stage
+from pipeline.engine.table import Table, join_tables
+
+WINDOW_ROWS = 65_536
+WINDOW_BYTES = 64 << 20
+
+
+class WindowReader:
+    """Reads `stage` from `position`: `read` a window, or `peek` and then `consume`."""
+
+    def __init__(
+        self, stage: Stage, request: Request, position: Any, *, across_passes: bool = False
+    ) -> None:
+        self.position: Position = position or START  # Before the first row not consumed.
+        self._cursor = stage.open(request, self.position)
+        self._across_passes = across_passes
+        self._held: deque[tuple[Block, np.ndarray]] = deque()
+        self._rows = self._bytes = 0
+        self._exhausted = False
+
+    def __enter__(self) -> "WindowReader":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cursor.close()
+
+    def more(self) -> bool:
+        """Whether anything is left, if only a count or the end of a pass."""
+        return bool(self._held) or self._pull()
+
+    def _pull(self) -> bool:
+        if self._exhausted or (self._held and self._held[-1][0].ends_pass):
+            return False
+        block = next(self._cursor, None)
+        if block is None:
+            self._exhausted = True
+            return False
+        sizes = block.table.row_bytes()
+        self._held.append(
+            (block._replace(ends_pass=False) if self._across_passes else block, sizes)
+        )
+        self._rows += len(sizes)
+        self._bytes += int(sizes.sum())
+        return True
+
+    def fill(self, rows: int) -> int:
+        """Reads until `rows` are held or the pass ends, and returns the number held."""
+        while self._rows < rows and self._pull():
+            pass
+        return self._rows
+
+    @property
+    def rows_in_first_block(self) -> int:
+        return next((len(sizes) for _, sizes in self._held if len(sizes)), 0)
+
+    def measure(self, max_rows: int, max_bytes: float = inf) -> tuple[int, bool]:
+        """How many rows the next window has, and whether it is the last of its pass."""
+        while (self._rows <= max_rows and self._bytes <= max_bytes) or self._rows < 2:
+            if not self._pull():
+                break
+        rows = min(self._rows, max_rows)
+        if self._bytes > max_bytes:
+            ends = np.cumsum(np.concatenate([sizes for _, sizes in self._held]))
+            rows = min(rows, max(1, int(np.searchsorted(ends, max_bytes, "right"))))
+        return rows, rows == self._rows
+
+    def peek(self, rows: int) -> Table:
+        """The first `rows` of those held."""
+        parts = []
+        for block, sizes in self._held:
+            if rows <= 0:
+                break
+            parts.append(block.head(rows).table)
+            rows -= len(sizes)
+        return join_tables(parts)
+
+    def consume(self, rows: int, table: Table) -> Block:
+        """Moves past `rows` rows. Returns `table` with their positions and counts."""
+        start, ends_pass = self.position, False
+        counts: list[Counts] = []
+        while self._held and (rows or not len(self._held[0][1])):
+            block, sizes = self._held.popleft()
+            used = min(rows, len(sizes))
+            if used < len(sizes):
+                self._held.appendleft((block.tail(used), sizes[used:]))
+            else:
+                ends_pass = block.ends_pass
+            counts.append(block.counts)
+            self.position = block.position_after(used)
+            rows, self._rows = rows - used, self._rows - used
+            self._bytes -= int(sizes[:used].sum())
+        return Block(table, start, self.position, add_counts(*counts), ends_pass)
+
+    def take(self, rows: int) -> Block:
+        return self.consume(rows, self.peek(rows))
+
+    def read(self, max_rows: int = WINDOW_ROWS, max_bytes: float = WINDOW_BYTES) -> Block:
+        """The next window."""
+        return self.take(self.measure(max_rows, max_bytes)[0])
