@@ -1,0 +1,266 @@
+"""The chained interface: each method checks its arguments and adds a stage."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from pipeline.engine.checks import optional_whole, whole
+from pipeline.engine.iterator import DatasetIterator, ReadAhead, gathered_blocks, start_workers
+from pipeline.engine.stage import Stage, Transform
+from pipeline.engine.values import Spec
+from pipeline.stages.batch import Batch
+from pipeline.stages.bucket import Bucket
+from pipeline.stages.functions import Filter, Map, MapBlocks
+from pipeline.stages.pack import Pack
+from pipeline.stages.positions import Enumerate, Repeat, Skip, Take
+from pipeline.stages.rowwise import Rename, Select
+from pipeline.stages.shuffle import Reshuffle, Shuffle
+from pipeline.stages.tokenize import Tokenize
+
+Function = Callable[..., Any]
+
+
+class Dataset:
+    """An immutable recipe. Every method returns a new one, and every iteration starts again."""
+
+    def __init__(self, stage: Stage, ahead: ReadAhead | None = None) -> None:
+        self._stage, self._ahead = stage, ahead or ReadAhead()
+
+    def _then(self, stage: Stage) -> Dataset:
+        return Dataset(stage, self._ahead)
+
+    # Reading.
+
+    def __iter__(self) -> DatasetIterator:
+        return DatasetIterator(self._stage, self._ahead)
+
+    def blocks(self) -> Iterator[dict[str, Any]]:
+        """The columns of some thousands of examples at a time; after batching, each batch."""
+        with start_workers(self._ahead) as workers:
+            for block in gathered_blocks(self._stage.refreshed(), workers, self._ahead):
+                table = block.table.gather()
+                if self._stage.level == "batches":
+                    yield from table.rows()
+                elif len(table):
+                    yield table.columns
+
+    @property
+    def spec(self) -> dict[str, Spec]:
+        """Each column's `dtype` and `shape` in one output, with None for a size that varies."""
+        return self._stage.refreshed().spec()
+
+    def __len__(self) -> int:
+        length = self._stage.refreshed().length
+        if length is None:
+            reason = "is endless" if self._stage.endless else "has no known length until it is read"
+            raise TypeError(f"this dataset {reason}")
+        return length
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        chain, stage = [], self._stage
+        while True:
+            if not isinstance(stage, Reshuffle):
+                chain.append(repr(stage))
+            if not isinstance(stage, Transform):
+                return "\n  .".join(reversed(chain))
+            stage = stage.upstream
+
+    # Row by row.
+
+    def map(self, fn: Function, *, seed: int | None = None, threads: int | None = None) -> Dataset:
+        """Replaces each output, a dict, with `fn(output)`, or `fn(output, rng)` given a `seed`."""
+        return self._then(Map(self._stage, fn, *_call_options(seed, threads)))
+
+    def map_blocks(
+        self, fn: Function, *, seed: int | None = None, threads: int | None = None
+    ) -> Dataset:
+        """As `map`, on the columns of many rows at once. `fn` must treat rows independently."""
+        stage = Map if self._stage.level == "batches" else MapBlocks
+        return self._then(stage(self._stage, fn, *_call_options(seed, threads)))
+
+    def filter(
+        self,
+        fn: Function,
+        *,
+        seed: int | None = None,
+        threads: int | None = None,
+        reason: str = "filter",
+    ) -> Dataset:
+        """Keeps the outputs for which `fn` is true. `stats` counts the rest under `reason`."""
+        return self._then(Filter(self._stage, fn, *_call_options(seed, threads), reason))
+
+    def select(self, *columns: str | Iterable[str]) -> Dataset:
+        """Keeps only these columns."""
+        names = tuple(name for each in columns for name in _names(each))
+        if not names:
+            raise ValueError("select needs at least one column")
+        return self._then(Select(self._stage, names))
+
+    def rename(self, columns: Mapping[str, str] | None = None, /, **more: str) -> Dataset:
+        """Renames columns, given as `{"old": "new"}` or `old="new"`."""
+        return self._then(Rename(self._stage, {**(columns or {}), **more}))
+
+    def enumerate(self, column: str = "index") -> Dataset:
+        """Numbers the outputs from 0, in the order that they have here."""
+        return self._then(Enumerate(self._stage, column))
+
+    def tokenize(self, tokenizer: Any, *, bos: bool = False, eos: bool = True) -> Dataset:
+        """Turns every text column, or those in `{column: tokenizer}`, into int32 ids."""
+        return self._then(Tokenize(self._stage, tokenizer, bool(bos), bool(eos)))
+
+    # Order.
+
+    def shuffle(self, *, seed: int = 0, buffer_size: int | None = None) -> Dataset:
+        """Reads the source's chunks in a random order, and shuffles within windows of them.
+
+        A window holds at most `buffer_size` outputs: by default 65,536, or 64 MiB if that is less.
+        """
+        size = optional_whole("buffer_size", buffer_size)
+        return self._then(Shuffle(self._stage, whole("seed", seed, None), size))
+
+    def repeat(self, count: int | None = None) -> Dataset:
+        """`count` passes, or endless ones. Each has a new order and new random draws."""
+        return self._then(Repeat(self._stage, optional_whole("count", count, 0)))
+
+    def take(self, count: int) -> Dataset:
+        """The first `count` outputs. Of shuffled examples, the same ones in every pass."""
+        return self._cut(Take(self._stage, whole("count", count, 0)))
+
+    def skip(self, count: int) -> Dataset:
+        """All but the first `count` outputs: exactly those that `take(count)` leaves out."""
+        return self._cut(Skip(self._stage, whole("count", count, 0)))
+
+    def _cut(self, stage: Stage) -> Dataset:
+        shuffles = [each for each in stage.lineage() if isinstance(each, Shuffle)]
+        if shuffles and stage.level == "examples":
+            stage = Reshuffle(stage, shuffles[-1].seed, shuffles[-1].buffer_size)
+        return self._then(stage)
+
+    def prefetch(self, buffer_size: int | None = None, *, threads: int | None = None) -> Dataset:
+        """Sets, for the whole recipe, how far and with how many threads it works ahead.
+
+        By default it keeps 32 MiB ready and uses the process's CPUs, up to 8. `buffer_size` counts
+        outputs. With `threads=0`, all work happens in the caller's thread, when it asks.
+        """
+        given = {
+            "outputs": optional_whole("buffer_size", buffer_size),
+            "threads": optional_whole("threads", threads, 0),
+        }
+        changes: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
+        return Dataset(self._stage, self._ahead._replace(**changes))
+
+    # Shape.
+
+    def pack(
+        self,
+        lengths: Mapping[str, int],
+        *,
+        strategy: str = "dense",
+        aligned: Mapping[str, str] | None = None,
+        overlong: str = "error",
+        max_segments: int | None = None,
+        pad_values: Mapping[str, float] | None = None,
+    ) -> Dataset:
+        """Packs examples into rows of `{column: length}`, with segment ids and positions.
+
+        `strategy` is "dense", "ordered" (keeps the order) or "concat" (cuts across examples).
+        `aligned` names per-token side columns, as in `{"loss_weights": "ids"}`. Other columns
+        have one value a segment; `max_segments` caps those, and so fixes their shape.
+        `overlong` is "error", "drop", "truncate" or "split".
+        """
+        if not isinstance(lengths, Mapping) or not lengths:
+            raise TypeError("pack needs a row length for each column, as in pack({'text': 512})")
+        widths = {name: whole(f"the length of {name!r}", size) for name, size in lengths.items()}
+        segments = optional_whole("max_segments", max_segments)
+        return self._then(
+            Pack(
+                self._stage,
+                widths,
+                strategy,
+                {**(aligned or {})},
+                overlong,
+                segments,
+                _fills(pad_values),
+            )
+        )
+
+    def bucket(
+        self,
+        upper_bounds: Sequence[int] | None = None,
+        batch_limits: Sequence[int] | int | None = None,
+        *,
+        max_tokens: int | None = None,
+        by: str | Sequence[str] | None = None,
+        overlong: str = "error",
+        num_buckets: int | None = None,
+        pad_to: str = "bound",
+        flush_every_n: int = 0,
+        drop_remainder: bool = False,
+        pad_remainder: bool = False,
+        pad_values: Mapping[str, float] | None = None,
+    ) -> Dataset:
+        """Batches examples of similar length: the longest of the columns `by`, or of all.
+
+        A batch holds `batch_limits` examples, or `max_tokens // bound`. Without the inclusive
+        `upper_bounds`, `num_buckets` (10) are chosen to minimise padding. `pad_to` is "bound" or
+        "longest". With `flush_every_n`, all buckets leave after every so many examples.
+        """
+        return self._then(
+            Bucket(
+                self._stage,
+                None if upper_bounds is None else _wholes("upper_bounds", upper_bounds),
+                _wholes("batch_limits", batch_limits)
+                if isinstance(batch_limits, Iterable)
+                else optional_whole("batch_limits", batch_limits),
+                optional_whole("max_tokens", max_tokens),
+                None if by is None else _names(by),
+                overlong,
+                optional_whole("num_buckets", num_buckets),
+                pad_to,
+                whole("flush_every_n", flush_every_n, 0),
+                drop_remainder=bool(drop_remainder),
+                pad_remainder=bool(pad_remainder),
+                pad_values=_fills(pad_values),
+            )
+        )
+
+    def batch(
+        self,
+        size: int,
+        drop_remainder: bool = False,
+        *,
+        pad_remainder: bool = False,
+        pad_values: Mapping[str, float] | None = None,
+    ) -> Dataset:
+        """Stacks `size` consecutive outputs, padding sequences to the longest in the batch."""
+        return self._then(
+            Batch(
+                self._stage,
+                whole("the batch size", size),
+                drop_remainder=bool(drop_remainder),
+                pad_remainder=bool(pad_remainder),
+                pad_values=_fills(pad_values),
+            )
+        )
+
+
+def _call_options(seed: int | None, threads: int | None) -> tuple[int | None, int | None]:
+    return optional_whole("seed", seed, None), optional_whole("threads", threads, 0)
+
+
+def _names(names: str | Iterable[str]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names)
+
+
+def _wholes(name: str, values: Iterable[int]) -> tuple[int, ...]:
+    return tuple(whole(f"each of {name}", value) for value in values)
+
+
+def _fills(pad_values: Mapping[str, float] | None) -> dict[str, Any]:
+    return {name: np.asarray(value).item() for name, value in (pad_values or {}).items()}

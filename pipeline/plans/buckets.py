@@ -1,0 +1,71 @@
+"""Bucketing: choosing bounds, and which examples leave together, and when."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from pipeline.columns.spans import span_indices
+
+_MAX_CANDIDATES = 512
+
+
+def choose_bounds(lengths: np.ndarray, count: int) -> list[int]:
+    """At most `count` inclusive bounds that minimise the padding of these lengths.
+
+    Exact for up to 512 distinct lengths; beyond that, bounds are chosen among 512 of them.
+    """
+    ordered = np.sort(np.maximum(lengths, 1))
+    bounds = np.unique(ordered)
+    if len(bounds) > _MAX_CANDIDATES:
+        bounds = bounds[np.linspace(0, len(bounds) - 1, _MAX_CANDIDATES).round().astype(int)]
+    below = np.searchsorted(ordered, bounds, "right").astype(float)
+    # span[i, j]: the slots used by a bucket with bound j that follows one with bound i.
+    span = (below - below[:, None]) * bounds
+    span[np.tril_indices(len(bounds))] = np.inf
+    cost, previous = below * bounds, []
+    for _ in range(min(count, len(bounds)) - 1):
+        totals = cost[:, None] + span
+        previous.append(totals.argmin(axis=0))
+        cost = totals.min(axis=0)
+    chosen = [len(bounds) - 1] if len(bounds) else []
+    for choice in reversed(previous):
+        chosen.append(choice[chosen[-1]])
+    return bounds[chosen[::-1]].tolist()
+
+
+class BucketPlan(NamedTuple):
+    order: np.ndarray  # The examples that leave, batch after batch.
+    counts: np.ndarray  # The size of each batch.
+    buckets: np.ndarray  # The bucket of each batch.
+    waiting: np.ndarray  # The examples that stay, in order of arrival.
+
+
+def plan_buckets(
+    buckets: np.ndarray, limits: np.ndarray, flushes: np.ndarray, flush_at_end: np.ndarray
+) -> BucketPlan:
+    """Lingvo's batcher on examples that arrive in `buckets`: a bucket leaves when it is full.
+
+    All buckets also leave, in their order, once the number of arrivals is one of `flushes`; and
+    those marked in `flush_at_end` leave after the last arrival.
+    """
+    total = len(buckets)
+    periods = np.searchsorted(flushes, np.arange(total), "right") if len(flushes) else 0
+    queues = periods * len(limits) + buckets
+    small = queues.astype(np.min_scalar_type(queues.max(initial=0)))  # Sorts by radix.
+    arrivals = np.argsort(small, kind="stable")
+    queue_starts = np.flatnonzero(np.diff(queues[arrivals], prepend=-1))
+    sizes = np.diff(queue_starts, append=total)
+    period, bucket = np.divmod(queues[arrivals[queue_starts]], len(limits))
+
+    batches = -(-sizes // limits[bucket])
+    period, bucket = np.repeat(period, batches), np.repeat(bucket, batches)
+    starts = np.repeat(queue_starts, batches) + span_indices(0, batches) * limits[bucket]
+    counts = np.diff(starts, append=total)
+    full = counts == limits[bucket]
+    leaves = full | (period < len(flushes)) | flush_at_end[bucket]
+    time = np.where(full, arrivals[starts + counts - 1] + 1, np.append(flushes, total)[period])
+    order = np.lexsort((bucket, ~full, time))
+    order = order[leaves[order]]
+    waiting = np.sort(arrivals[span_indices(starts[~leaves], counts[~leaves])])
+    members = arrivals[span_indices(starts[order], counts[order])]
+    return BucketPlan(members, counts[order], bucket[order], waiting)

@@ -1,0 +1,69 @@
+"""Examples that are already in memory."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from pipeline.columns.spans import span_indices
+from pipeline.engine.block import BLOCK_BYTES
+from pipeline.engine.stage import Kinds
+from pipeline.engine.table import PLACE, Columns, make_keys
+from pipeline.engine.values import Column, bytes_per_row, kind_of, spec_of
+from pipeline.sources.base import Piece, SeekableSource, chunk_size
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Arrays(SeekableSource):
+    name = "from_arrays"
+    columns: Mapping[str, Column] = field(repr=False)
+
+    def __post_init__(self) -> None:
+        lengths = {name: len(column) for name, column in self.columns.items()}
+        if len(set(lengths.values())) != 1:
+            raise ValueError(f"from_arrays needs columns of one length, and was given {lengths}")
+
+    @property
+    def length(self) -> int:
+        return len(next(iter(self.columns.values())))
+
+    @property
+    def kinds(self) -> Kinds:
+        return {name: kind_of(column) for name, column in self.columns.items()}
+
+    @cached_property
+    def _bytes(self) -> int:
+        sizes = map(bytes_per_row, self.columns.values())
+        return sum(int(np.broadcast_to(size, self.length).sum()) for size in sizes)
+
+    @cached_property
+    def _chunk_rows(self) -> int:
+        return chunk_size(
+            self.length, 1, max(1, min(128, (32 << 10) * self.length // max(1, self._bytes)))
+        )
+
+    @property
+    def num_chunks(self) -> int:
+        return -(-self.length // self._chunk_rows)
+
+    @property
+    def chunks_per_block(self) -> int:
+        # Sequences are read as spans and not copied, so blocks can afford to be large.
+        return max(1, 4 * BLOCK_BYTES * self.num_chunks // max(1, self._bytes + 32 * self.length))
+
+    def parameters(self) -> dict[str, Any]:
+        specs = {name: repr(tuple(spec_of(column))) for name, column in self.columns.items()}
+        return {"columns": specs, "length": self.length, "bytes": self._bytes}
+
+    def read(self, chunks: np.ndarray) -> Piece:
+        starts = chunks * self._chunk_rows
+        sizes = np.minimum(self._chunk_rows, self.length - starts)
+        rows = span_indices(starts, sizes)
+        index = slice(rows[0], rows[-1] + 1) if (np.diff(chunks) == 1).all() else rows
+        columns = {name: column[index] for name, column in self.columns.items()}
+        return Piece(Columns(columns, make_keys(np.repeat(chunks, sizes), rows)))
+
+    def locate(self, key: np.ndarray) -> str:
+        return f"from_arrays, example {key[PLACE]}"

@@ -1,0 +1,151 @@
+"""The two kinds of source: chunks that can be read in any order, and chunks that are streams."""
+
+from abc import abstractmethod
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pipeline.columns.hashing import permutation, scramble
+from pipeline.engine.block import NO_COUNTS, Counts, Step, Steps, add_counts
+from pipeline.engine.stage import Request, Stage
+from pipeline.engine.table import SALT, Columns
+
+_STRATA = 4096
+INTERLEAVED_STREAMS = 16
+
+
+class Piece(NamedTuple):
+    """Examples read from a source, with fresh keys from `make_keys`."""
+
+    table: Columns
+    counts: Counts = NO_COUNTS
+    error: Exception | None = None  # Raised after these examples, which came before it.
+
+
+def chunk_size(total: int, least: int, most: int) -> int:
+    """Small enough that even a small shuffle window holds many chunks."""
+    return min(max(total // 2048, least), most)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Source(Stage):
+    @property
+    @abstractmethod
+    def num_chunks(self) -> int: ...
+
+    @abstractmethod
+    def locate(self, key: np.ndarray) -> str: ...
+
+    @property
+    def chunks(self) -> range:
+        return range(self.num_chunks)
+
+    def chunk_order(self, request: Request, done: int) -> Iterator[np.ndarray]:
+        """The chunks to read after the first `done`, some thousands at a time."""
+        chunks = self.chunks if request.chunks is None else request.chunks
+        # A shuffle takes one chunk a round from each of many strata. Every window then spans the
+        # whole source, and starting costs the same at any size.
+        rounds = -(-len(chunks) // _STRATA)
+        strata = -(-len(chunks) // max(rounds, 1))
+        for turn in range(rounds):
+            # Stratum s holds `rounds` chunks, or one fewer if it is among the last.
+            whole = len(chunks) - (rounds - 1) * strata
+            count = strata if turn < rounds - 1 else whole
+            if done >= count:
+                done -= count
+                continue
+            if request.shuffle_seed is None:
+                picks = turn * strata + np.arange(count)
+            else:
+                stratum = permutation(count, request.shuffle_seed, request.order_epoch, turn)
+                shift = scramble(stratum, request.shuffle_seed, request.order_epoch) >> np.uint64(2)
+                first = stratum * (rounds - 1) + np.minimum(stratum, whole)
+                picks = first + (shift.view(np.int64) + turn) % (rounds - (stratum >= whole))
+            yield chunks.start + chunks.step * picks[done:]
+            done = 0
+
+    def deliver(self, piece: Piece, request: Request, state: Any) -> Steps:
+        piece.table.keys[:, SALT] = request.epoch
+        counts = add_counts(piece.counts, {"examples_read": len(piece.table)})
+        yield Step(piece.table, None if piece.error else state, counts)
+        if piece.error:
+            raise piece.error
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class SeekableSource(Source):
+    """Its state is the number of chunks read."""
+
+    @property
+    @abstractmethod
+    def chunks_per_block(self) -> int:
+        """How many chunks make about `BLOCK_BYTES`."""
+
+    @abstractmethod
+    def read(self, chunks: np.ndarray) -> Piece:
+        """The examples of these chunks, in the order given. Runs on any thread."""
+
+    def steps(self, request: Request, state: int | None) -> Steps:
+        done, size = state or 0, self.chunks_per_block
+        groups = (
+            order[start : start + size]
+            for order in self.chunk_order(request, done)
+            for start in range(0, len(order), size)
+        )
+        for count, piece in request.workers.map(
+            lambda group: (len(group), self.read(group)), groups, self.name
+        ):
+            done += count
+            yield from self.deliver(piece, request, done)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class SequentialSource(Source):
+    """Its state is the number of chunks opened, and the pieces read from those still open."""
+
+    @abstractmethod
+    def stream(self, chunk: int) -> Generator[Callable[[], Piece], None, None]:
+        """The chunk's pieces, cut at places that depend on the data alone.
+
+        Each comes as a function that parses it, on any thread. Resuming skips them uncalled.
+        """
+
+    def steps(self, request: Request, state: Any) -> Steps:
+        with closing(self._interleave(request, *(state or (0, ())))) as parsers:
+            for piece, after in request.workers.map(
+                lambda item: (item[0](), item[1]), parsers, self.name
+            ):
+                yield from self.deliver(piece, request, after)
+
+    def _interleave(
+        self, request: Request, opened: int, progress: Any
+    ) -> Generator[tuple[Callable[[], Piece], Any], None, None]:
+        width = 1 if request.shuffle_seed is None else INTERLEAVED_STREAMS
+        waiting = (int(chunk) for order in self.chunk_order(request, opened) for chunk in order)
+        turns = deque((chunk, read) for chunk, read in progress)
+        streams: dict[int, Generator[Callable[[], Piece], None, None]] = {}
+        try:
+            while True:
+                for chunk in islice(waiting, width - len(turns)):
+                    turns.append((chunk, 0))
+                    opened += 1
+                if not turns:
+                    return
+                chunk, read = turns.popleft()
+                if chunk not in streams:
+                    streams[chunk] = self.stream(chunk)
+                    for _ in islice(streams[chunk], read):
+                        request.workers.check()
+                if parser := next(streams[chunk], None):
+                    turns.append((chunk, read + 1))
+                    yield parser, (opened, tuple(turns))
+                else:
+                    del streams[chunk]
+        finally:
+            for stream in streams.values():
+                stream.close()

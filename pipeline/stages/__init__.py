@@ -1,0 +1,1 @@
+"""What happens to examples on their way to a batch."""

@@ -1,0 +1,72 @@
+"""Shuffling: the source permutes its chunks, and this stage the examples in each window."""
+
+import warnings
+from contextlib import closing
+from dataclasses import dataclass
+from math import inf
+from typing import Any
+
+from pipeline.columns.hashing import permutation
+from pipeline.engine.block import START, Step, Steps
+from pipeline.engine.stage import Request, Stage, Transform
+from pipeline.engine.windows import WINDOW_BYTES, WINDOW_ROWS, WindowReader
+from pipeline.sources.base import SequentialSource
+
+_ENOUGH_STREAMS = 8
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Shuffle(Transform):
+    name = "shuffle"
+    seed: int = 0
+    buffer_size: int | None = None
+
+    @property
+    def length(self) -> int | None:
+        return self.upstream.length
+
+    def steps(self, request: Request, state: Any) -> Steps:
+        position, window = state or (START, 0)
+        seed = self.seed_for(self.seed)
+        limits = (self.buffer_size, inf) if self.buffer_size else (WINDOW_ROWS, WINDOW_BYTES)
+        with WindowReader(self.upstream, request._replace(shuffle_seed=seed), position) as reader:
+            while reader.more():
+                rows, last = reader.measure(*limits)
+                if not last:
+                    # A third stays behind, so that the last window is never a few chunks alone.
+                    rows -= rows // 3
+                    if window == 0 and request.epoch == 0:
+                        _warn_of_few_streams(self.upstream)
+                block = reader.take(rows)
+                table = block.table.take(permutation(rows, seed, request.order_epoch, window))
+                window += rows > 0
+                yield Step(table, (block.end, window), block.counts, block.ends_pass)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Reshuffle(Shuffle):
+    """Follows a `take` or `skip` of shuffled examples, which gives the same ones in every pass.
+
+    It leaves the first pass as it is, and gives each later pass a new order.
+    """
+
+    name = "reshuffle"
+
+    def steps(self, request: Request, state: Any) -> Steps:
+        if request.order_epoch:
+            yield from super().steps(request, state)
+            return
+        with closing(self.upstream.open(request, state)) as blocks:
+            for block in blocks:
+                yield block.step(block.table)
+
+
+def _warn_of_few_streams(stage: Stage) -> None:
+    while isinstance(stage, Transform) and stage.name != "snapshot":
+        stage = stage.upstream
+    if isinstance(stage, SequentialSource) and stage.num_chunks < _ENOUGH_STREAMS:
+        warnings.warn(
+            f"{stage.name} can read its {stage.num_chunks} input(s) only from start to end, so"
+            " shuffle mixes nearby examples only. To mix them all, call snapshot() first.",
+            stacklevel=1,
+        )

@@ -1,0 +1,98 @@
+import gzip
+from itertools import islice
+
+import pytest
+from helpers import assert_resumes_everywhere, column, write_lines
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pipeline import DataError, read_text, read_tsv
+
+
+def saved(path, data):
+    path.write_bytes(gzip.compress(data) if path.suffix == ".gz" else data)
+    return path
+
+
+@pytest.fixture(params=["a.txt", "a.txt.gz"])
+def path(request, tmp_path):
+    return tmp_path / request.param
+
+
+@given(
+    lines=st.lists(
+        st.text("a\r\u2028\x85é\t", max_size=5).map(lambda s: s * 30 + "."), max_size=12
+    ),
+    ending=st.sampled_from(["\n", "\r\n"]),
+    mark=st.sampled_from(["", "\ufeff"]),
+    closed=st.booleans(),
+)
+def test_only_lf_ends_a_line_however_the_file_was_saved(path, lines, ending, mark, closed):
+    text = (mark + ending.join(lines) + ending * closed) * bool(lines)
+    dataset = read_text([saved(path, text.encode())] * 2)
+    assert column(dataset, "text") == lines * 2
+    assert sorted(column(dataset.shuffle(), "text")) == sorted(lines * 2)
+
+
+def test_bad_bytes_are_an_error_after_the_good_lines(path):
+    lines = iter(read_text(saved(path, b"ok\n\xff\n")))
+    assert next(lines) == {"text": "ok"}
+    with pytest.raises(DataError, match=r"a\.txt.*, line 2: .*UTF-8.*encoding="):
+        next(lines)
+
+
+def test_another_encoding(path):
+    saved(path, "é\u2028a\rb\r\nz\n".encode("utf-16"))
+    with pytest.raises(DataError, match=r"line 1: .*utf-16"):
+        list(read_text(path))
+    assert column(read_text(path, encoding="utf-16"), "text") == ["é\u2028a\rb", "z"]
+
+
+def test_a_stray_tab_is_an_error_and_not_shifted_columns(path):
+    pairs = iter(read_tsv(saved(path, b"a\tb\n\n\td\ne\tf\tg\nh\n"), columns=["src", "tgt"]))
+    assert list(islice(pairs, 2)) == [{"src": "a", "tgt": "b"}, {"src": "", "tgt": "d"}]
+    with pytest.raises(DataError, match="line 4: 3 tab-separated fields"):
+        next(pairs)
+
+
+def test_a_line_past_the_limit_is_refused(path):
+    saved(path, b"a\n" + b"x" * 3_000_000 + b"\nb")
+    assert [len(text) for text in column(read_text(path), "text")] == [1, 3_000_000, 1]
+    with pytest.raises(DataError, match=r"line 2: .*max_record_bytes"):
+        list(read_text(path, max_record_bytes=10_000))
+
+
+def test_streams_are_interleaved_by_a_shuffle_and_resume(tmp_path, monkeypatch):
+    monkeypatch.setattr("pipeline.sources.lines._STREAM_PIECE_BYTES", 4)
+    for i in range(9):
+        saved(tmp_path / f"{i}.gz", f"{i}\n".encode() * 9)
+    shuffled = read_text(tmp_path / "*.gz").shuffle(buffer_size=6)
+    assert len(set(column(shuffled, "text")[:27])) >= 8
+    assert_resumes_everywhere(shuffled, every=4)
+    with pytest.warns(UserWarning, match="snapshot"):
+        list(read_text(tmp_path / "0.gz").shuffle(buffer_size=6))
+
+
+def test_patterns(tmp_path):
+    shards = [write_lines(tmp_path / f"t-0000{i}-of-00003.txt", [i]) for i in range(3)]
+    for pattern in ("t@3.txt", "t@*.txt", "t-*"):
+        assert column(read_text(tmp_path / pattern), "text") == ["0", "1", "2"]
+    assert column(read_text(shards[::-1]), "text") == ["2", "1", "0"]
+    assert column(read_text(write_lines(tmp_path / "odd[1]@2", ["x"])), "text") == ["x"]
+    shards[1].unlink()
+    with pytest.raises(DataError, match=r"t-00001-of-00003\.txt: missing"):
+        read_text(tmp_path / "t@3.txt")
+    with pytest.raises(FileNotFoundError, match="nothing"):
+        read_text(tmp_path / "nothing*")
+    with pytest.raises(DataError, match="not a regular file"):
+        read_text(tmp_path)
+
+
+def test_each_iteration_sees_the_file_as_it_is(tmp_path):
+    lines = read_text(write_lines(tmp_path / "a", ["old"])).enumerate().shuffle()
+    assert column(lines, "text") == ["old"]
+    stale = iter(lines)
+    write_lines(tmp_path / "a", range(100))
+    assert sorted(column(lines, "index")) == list(range(100))
+    with pytest.raises(DataError, match="changed from 4"):
+        next(stale)

@@ -1,0 +1,82 @@
+from itertools import islice
+
+import numpy as np
+import pytest
+from helpers import column, write_lines
+
+from pipeline import DataError, from_arrays, read_text
+
+NUMBERS = from_arrays({"x": range(100)})
+
+
+@pytest.fixture
+def sorted_lines(tmp_path):
+    return read_text(write_lines(tmp_path / "sorted.txt", range(10_000)))
+
+
+def assert_well_mixed(numbers):
+    for part in (numbers[:1000], numbers[-1000:]):
+        assert np.histogram(part, 5, (min(numbers), max(numbers)))[0].min() > 50
+
+
+@pytest.mark.parametrize("files", [1, 100])
+def test_a_sorted_source_far_larger_than_the_buffer_mixes_well(tmp_path, files):
+    for i, part in enumerate(np.split(np.arange(10_000), files)):
+        write_lines(tmp_path / f"{i:03}.txt", part)
+    lines = read_text(tmp_path / "*.txt")
+    for shuffled in (lines.shuffle(buffer_size=200), lines.repeat().shuffle(buffer_size=200)):
+        numbers = [int(example["text"]) for example in islice(shuffled, 10_000)]
+        assert sorted(numbers) == list(range(10_000))
+        assert_well_mixed(numbers)
+
+
+def test_batches_from_a_source_sorted_by_length_look_like_random_ones():
+    lengths = np.sort(np.random.default_rng(0).integers(1, 200, 1_000_000))
+    means = [b["n"].mean() for b in from_arrays({"n": lengths}).shuffle().batch(64, True)]
+    assert np.std(means) < 1.2 * lengths.std() / np.sqrt(64)
+
+
+def test_enumerate_take_and_skip_count_in_file_order_under_a_shuffle(sorted_lines):
+    evens = sorted_lines.filter(lambda example: int(example["text"]) % 2 == 0)
+    examples = list(evens.enumerate().skip(7).shuffle(buffer_size=200))
+    indices = column(examples, "index")
+    assert [int(example["text"]) for example in examples] == [2 * index for index in indices]
+    assert sorted(indices) == list(range(7, 5000))
+    assert_well_mixed(indices)
+    taken = [int(example["text"]) for example in sorted_lines.take(6001).shuffle(buffer_size=200)]
+    assert sorted(taken) == list(range(6001))
+    assert_well_mixed(taken)
+
+
+def test_seeds_and_passes_each_have_their_own_order():
+    orders = [column(NUMBERS.shuffle(seed=s).repeat(2).batch(100), "x") for s in (0, 1, 0)]
+    assert orders[0] == orders[2]
+    assert len({tuple(order) for order in orders[0] + orders[1]}) == 4
+
+
+def test_a_split_keeps_its_members_while_its_order_changes():
+    shuffled = NUMBERS.shuffle(seed=5)
+    train = column(shuffled.take(80).repeat(3).batch(80), "x")
+    held_out = column(shuffled.skip(80).repeat(3).batch(20), "x")
+    assert train[0] + held_out[0] == column(shuffled, "x")
+    assert len({frozenset(each) for each in train + held_out}) == 2
+    assert len({tuple(each) for each in train}) == 3
+
+
+def test_lengths():
+    datasets = [NUMBERS.repeat(3).skip(10), NUMBERS.take(200), NUMBERS.repeat().take(150)]
+    assert [len(each) for each in datasets] == [len(list(each)) for each in datasets]
+    assert [len(each) for each in datasets] == [290, 100, 150]
+    with pytest.raises(TypeError, match="endless"):
+        len(NUMBERS.repeat())
+
+
+def test_an_endless_dataset_with_nothing_in_it_never_spins(tmp_path):
+    assert list(read_text(write_lines(tmp_path / "empty", [])).repeat()) == []
+    one = from_arrays({"ids": [[1, 2, 3]]})
+    for nothing in (
+        one.filter(lambda _: False).repeat(),
+        one.repeat().pack({"ids": 2}, overlong="drop"),
+    ):
+        with pytest.raises(DataError, match="filtered out"):
+            next(iter(nothing.batch(2)))
