@@ -72,16 +72,16 @@ def _first_fit_if_better(lengths: np.ndarray, widths: np.ndarray, row_of: np.nda
     Trading is greedy, and a few mixes of lengths lead it astray. First fit takes ten times as
     long, so it is tried on one slice, and goes on only while it is ahead.
     """
-    count = -(-len(lengths) // _SLICE)
+    slices = -(-len(lengths) // _SLICE)
     load = (np.array([column.sum() for column in lengths.T]) / widths).max()
     for longest_first in (False, True):
         rows = row_of.max() + 1
-        # Each slice leaves its last row part empty.
-        if rows < load + count:
+        # So near the least possible, first fit cannot win: each slice ends in a part-empty row.
+        if rows < load + slices:
             break
         shuffled = permutation(len(lengths), 1)
         rival, used, done = np.empty_like(row_of), 0, 0
-        for examples in np.array_split(shuffled, count):
+        for examples in np.array_split(shuffled, slices):
             examples = np.sort(examples)
             if longest_first:
                 examples = examples[_longest_first(lengths[examples].T, widths)]

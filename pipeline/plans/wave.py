@@ -23,6 +23,7 @@ class Wave:
     Attributes:
         hands: `hands[place, row]` is an example, or NOTHING past the row's last one.
         room: `room[column, row]` is what is still free.
+        spare: the examples that no row took, with NOTHING here and there.
     """
 
     def __init__(
@@ -34,8 +35,8 @@ class Wave:
         pool: np.ndarray,
     ) -> None:
         self._lengths = lengths
-        # Gaps are compared across columns after a shift. It brings the widths to one scale, and
-        # discounts a column that has room to spare, where a gap costs no extra row.
+        # Gaps are compared across columns after a shift. It brings the widths to one scale, to the
+        # nearest power of two, and discounts a column with room to spare, where a gap costs no row.
         fullest = loads.argmax()
         shifts = np.frexp(1.4 * widths / widths[fullest])[1]
         shifts += (_DISCOUNT * (1 - loads / loads[fullest])).astype(shifts.dtype)
@@ -87,6 +88,7 @@ class Wave:
         budgets = self._lengths.take(held, axis=1) + self.room.take(rows, axis=1)[:, None]
 
         # Offer j to the i-th row is spare[first + j * step + i]: a view, which costs no gather.
+        # Each turn has another `first`, so that a row sees new offers.
         starts = len(self.spare) - len(rows) + 1
         count = min(_OFFERS, starts)
         step = starts // count
