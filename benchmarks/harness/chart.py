@@ -8,12 +8,12 @@ _AHEAD, _BEHIND, _INK = "#2f6fb0", "#c8553d", "#222222"
 
 
 def draw(comparisons: list[Comparison], path: Path) -> None:
-    from matplotlib.figure import Figure
-
     # Rates only: fill and memory differ by percents, which this scale would not show.
     bars = [(line, line.ratio) for line in comparisons if line.ratio and "/s" in line.job.unit]
     if not bars:
         return
+    from matplotlib.figure import Figure
+
     labels: dict[int, str] = {}
     headings: list[int] = []
     figure = Figure(layout="constrained")

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
+from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -52,7 +52,7 @@ class Run:
 
     def start(self) -> None:
         """Starts the first pass's clock. Call it after the imports and before any set-up."""
-        self._started = time.perf_counter()
+        self._started = perf_counter()
 
     def passes(
         self,
@@ -79,7 +79,7 @@ class Run:
                 f"stopped after {self.time_limit:g} s; estimated from {share:.1%} of a pass"
             )
         if later:
-            result.figures[LATER] = amount / self._time(outputs, time.perf_counter(), steps)[0]
+            result.figures[LATER] = amount / self._time(outputs, perf_counter(), steps)[0]
         if tokens:
             self.check(lambda: map(tokens, outputs()))
         return result
@@ -96,7 +96,7 @@ class Run:
         # The clock stops at the last output: tf.data waits for its autotuner when the loop ends.
         times = []
         for _ in islice(outputs(), steps):
-            times.append(time.perf_counter())
+            times.append(perf_counter())
             if steps and len(times) > 1 and times[-1] - times[0] > self.time_limit:
                 # What came before the first output is paid once, so it is not scaled up.
                 rest = (times[-1] - times[0]) * (steps - 1) / (len(times) - 1)

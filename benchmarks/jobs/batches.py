@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import random
 from functools import partial
 from typing import Any
 
@@ -29,7 +30,7 @@ def pack(run: Run) -> Result:
 
 
 @packed.peer("Grain", "others", {FIRST: 10, LATER: 25})
-def pack_with_grain(run: Run, workers: int = 0) -> Result:
+def pack_with_grain(run: Run, workers: int | None = None) -> Result:
     import grain
     import sentencepiece
     from absl import flags
@@ -43,7 +44,10 @@ def pack_with_grain(run: Run, workers: int = 0) -> Result:
         texts = zip(COLUMNS, line.split("\t"), strict=True)
         return {name: np.array(model.encode(text), np.int32) for name, text in texts}
 
-    examples = grain.MapDataset.source(run.lines(PAIRS)).shuffle(seed=0).map(tokenize)
+    # Grain's own shuffle would cost it a sixth of its speed, so it is given a shuffled list.
+    lines = run.lines(PAIRS)
+    random.Random(0).shuffle(lines)
+    examples = grain.MapDataset.source(lines).map(tokenize)
     examples = examples.filter(lambda pair: max(map(len, pair.values())) <= length)
     batches = recipes.grain_packed_batches(run, examples)
     if workers:
@@ -82,19 +86,15 @@ def bucket_with_tf_data(run: Run) -> Result:
     tokenizer = tensorflow_text.FastSentencepieceTokenizer(model, add_eos=True)
     bounds = _bounds(run)
 
-    def tokenize(lines: Any) -> dict[str, Any]:
+    def tokenize(lines: Any) -> tuple[Any, Any]:
         texts = tf.io.decode_csv(lines, [[""], [""]], field_delim="\t", use_quote_delim=False)
-        columns = {}
-        for name, text in zip(COLUMNS, texts, strict=True):
-            ids = tokenizer.tokenize(text)
-            columns |= {name: ids, f"{name}_length": tf.cast(ids.row_lengths(), tf.int32)}
-        return columns
+        src, tgt = map(tokenizer.tokenize, texts)
+        # Filtering a batch at a time is much quicker than `Dataset.filter`.
+        fitting = tf.where(tf.maximum(src.row_lengths(), tgt.row_lengths()) <= run.length)[:, 0]
+        return tf.gather(src, fitting), tf.gather(tgt, fitting)
 
-    def longer(pair: dict[str, Any]) -> Any:
-        return tf.maximum(pair["src_length"], pair["tgt_length"])
-
-    def tokens(batch: dict[str, Any]) -> list[Sequences]:
-        return [from_padded(batch[name], batch[f"{name}_length"]) for name in COLUMNS]
+    def tokens(batch: tuple[np.ndarray, np.ndarray]) -> list[Sequences]:
+        return [from_padded(ids, (ids >= 0).sum(axis=1)) for ids in batch]
 
     batches = (
         tf.data.TextLineDataset(run.path(PAIRS))
@@ -102,10 +102,12 @@ def bucket_with_tf_data(run: Run) -> Result:
         .batch(1024)
         .map(tokenize, num_parallel_calls=tf.data.AUTOTUNE)
         .unbatch()
-        .map(lambda pair: pair)  # Turns the rows of a ragged tensor into plain ones, for padding.
-        .filter(lambda pair: longer(pair) <= run.length)
+        .map(lambda src, tgt: (src, tgt))  # Turns ragged rows into plain ones, for padding.
         .bucket_by_sequence_length(
-            longer, [bound + 1 for bound in bounds[:-1]], [run.batch_size] * len(bounds)
+            lambda src, tgt: tf.maximum(tf.size(src), tf.size(tgt)),
+            [bound + 1 for bound in bounds[:-1]],
+            [run.batch_size] * len(bounds),
+            padding_values=-1,
         )
         .prefetch(tf.data.AUTOTUNE)
     )

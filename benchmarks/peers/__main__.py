@@ -13,10 +13,10 @@ def main() -> None:
     parser.add_argument("--python", default=sys.executable, help="Lingvo needs a Python 3.10")
     options = parser.parse_args()
     subprocess.run([options.python, "-m", "venv", peers.environment(options.name)], check=True)
-    install = [peers.python(options.name), "-m", "pip", "install", "--requirement"]
-    subprocess.run([*install, peers.FOLDER / f"{options.name}.txt"], check=True)
+    install = [str(peers.python(options.name)), "-m", "pip", "install", "--requirement"]
+    subprocess.run([*install, str(peers.FOLDER / f"{options.name}.txt")], check=True)
     if (bare := peers.FOLDER / f"{options.name}.no-deps").exists():
-        subprocess.run([*install, bare, "--no-deps"], check=True)
+        subprocess.run([*install, str(bare), "--no-deps"], check=True)
 
 
 if __name__ == "__main__":
