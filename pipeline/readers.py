@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from pipeline.dataset import Dataset
 from pipeline.engine.checks import whole
 from pipeline.engine.values import as_column
@@ -24,12 +26,17 @@ def read_tsv(
     files: Patterns,
     columns: Sequence[str],
     *,
+    dtypes: Mapping[str, Any] | None = None,
+    header: bool | None = None,
+    extra_fields: bool = False,
     encoding: str = "utf-8",
     max_record_bytes: int = MAX_RECORD_BYTES,
 ) -> Dataset:
     """One example a line, split at tabs into the text `columns`."""
     limit = whole("max_record_bytes", max_record_bytes)
-    return Dataset(read_lines(Files.find(files), TabSeparated(tuple(columns)), encoding, limit))
+    types = {name: np.dtype(dtype).name for name, dtype in (dtypes or {}).items()}
+    format = TabSeparated(tuple(columns), types, extra_fields, header)
+    return Dataset(read_lines(Files.find(files), format, encoding, limit))
 
 
 def from_arrays(columns: Mapping[str, Any]) -> Dataset:
