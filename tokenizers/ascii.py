@@ -11,7 +11,7 @@ import numpy as np
 from pipeline.columns import Ragged, Text
 from pipeline.columns.spans import span_indices
 from pipeline.tokenizers.base import Tokenizer, utf8_of
-from pipeline.tokenizers.rows import Room, keep_values, replace_rows, spaced
+from pipeline.tokenizers.rows import Room, keep_values, replace_rows, rows_holding, spaced
 
 _SYMBOLS = (
     *("<unk>", "<s>", "</s>", " ", "<noise>"),
@@ -66,6 +66,6 @@ def _with_names(ids: Ragged, data: bytes) -> Ragged:
     starts, ends, names = np.array(found).T
     ids.buffer[starts] = names
     ids.buffer[span_indices(starts + 1, ends - starts - 1)] = -1
-    rows = np.unique(np.searchsorted(ids.starts, starts, "right") - 1)
+    rows = np.unique(rows_holding(ids, starts))
     named = ids[rows]
     return replace_rows(ids, rows, keep_values(named, named.values >= 0))

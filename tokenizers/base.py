@@ -53,14 +53,12 @@ class Tokenizer(ABC):
         rows = texts if isinstance(texts, Bytes | list) else list(texts)
         keys = self._next_keys(len(rows)) if self.samples else None
         parts = slices_of_size(_lengths(rows), _PART_BYTES)
-        if len(parts) > 1:
-            self._expect(len(parts) * _PART_BYTES)
 
         def encode_part(part: slice) -> Ragged:
             own_keys = None if keys is None else keys[part]
             return self.encode_column(self._as_text(rows[part]), keys=own_keys)
 
-        threads = min(len(parts), _usable_cpus()) if self.thread_safe else 1
+        threads = min(len(parts), usable_cpus()) if self.thread_safe else 1
         if threads == 1:
             return Ragged.concatenate([encode_part(part) for part in parts])
         from concurrent.futures import ThreadPoolExecutor
@@ -149,7 +147,8 @@ class Tokenizer(ABC):
     def identity(self) -> dict[str, Any]:
         """All that decides the ids, as JSON. Tokenizers of equal identity give equal ids."""
         seed = {"seed": self.seed} if self.samples else {}
-        return {"class": type(self).__name__, **self._identity(), **seed}
+        specials = {"pad_id": self.pad_id, "bos_id": self.bos_id, "eos_id": self.eos_id}
+        return {"class": type(self).__name__, **self._identity(), **specials, **seed}
 
     def __getstate__(self) -> dict[str, Any]:
         return {
@@ -174,9 +173,6 @@ class Tokenizer(ABC):
 
     def _identity(self) -> dict[str, Any]:
         return {}
-
-    def _expect(self, size: int) -> None:  # noqa: B027
-        """Notice that about this many bytes are on their way."""
 
     # The three ways in which Lingvo's tokenizers differ over `strings_to_ids`.
 
@@ -256,7 +252,7 @@ def _lengths(rows: list[Any] | Bytes) -> np.ndarray:
         return np.array([len(utf8_of(row)) for row in rows])
 
 
-def _usable_cpus() -> int:
+def usable_cpus() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1

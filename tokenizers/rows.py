@@ -23,33 +23,47 @@ class Room(NamedTuple):
         if not any(self):
             return ids
         offsets = offsets_of(ids.lengths + sum(self))
-        values = np.zeros(offsets[-1], np.int32)
+        values = np.empty(offsets[-1], np.int32)
         copy_spans(ids.buffer, ids.starts, values, offsets[:-1] + self.before, ids.lengths)
         return Ragged(values, offsets)
 
 
 def spaced(texts: Bytes, filler: int, gap: int = 1, slack: int = 0) -> Bytes:
-    """The rows in order in a new buffer, with at least `gap` filler bytes on each side of each.
+    """The rows in order in a new buffer, with `gap` filler bytes before, between and after them.
 
-    Nothing but filler lies between the rows, and `slack` more bytes of it end the buffer.
+    `slack` more bytes of filler end the buffer.
     """
-    starts, lengths = texts.starts, texts.lengths
-    ends = starts + lengths
-    gaps = starts[1:] - ends[:-1]
-    if len(gaps) and gaps.min() >= gap and gaps.max() <= 2:
-        # Lines and fields of a file already lie this way, so they move as one piece.
-        first, size = starts[0], ends[-1] - starts[0]
-        buffer = np.empty(size + 2 * gap + slack, np.uint8)
-        buffer[gap : gap + size] = texts.buffer[first : first + size]
-        buffer[:gap] = buffer[gap + size :] = filler
-        starts = starts + (gap - first)
-        buffer[starts - 1] = buffer[starts + lengths] = filler
+    borders = offsets_of(texts.lengths + gap) + gap
+    starts, end = borders[:-1], borders[-1] - gap
+    buffer = np.empty(borders[-1] + slack, np.uint8)
+    if len(texts) and np.array_equal(starts - gap, texts.starts - texts.starts[0]):
+        # The lines and fields of a file lie this way already, so they move as one piece.
+        buffer[gap:end] = texts.buffer[texts.starts[0] :][: end - gap]
     else:
-        borders = offsets_of(lengths + gap) + gap
-        buffer = np.full(borders[-1] + slack, filler, np.uint8)
-        starts = borders[:-1]
-        copy_spans(texts.buffer, texts.starts, buffer, starts, lengths)
-    return Bytes.from_spans(buffer, starts, lengths)
+        copy_spans(texts.buffer, texts.starts, buffer, starts, texts.lengths)
+    for back in range(1, gap + 1):
+        buffer[starts - back] = filler
+    buffer[end:] = filler
+    return Bytes.from_spans(buffer, starts, texts.lengths)
+
+
+def rows_ended_by(data: bytes, terminator: int) -> Bytes:
+    """The rows of `data`, each of which is followed by the terminator."""
+    buffer = np.frombuffer(data, np.uint8)
+    ends = np.flatnonzero(buffer == terminator)
+    lengths = np.diff(ends, prepend=-1) - 1
+    return Bytes.from_spans(buffer, ends - lengths, lengths)
+
+
+def rows_holding(rows: Ragged, positions: np.ndarray) -> np.ndarray:
+    """The row at each position of the buffer. The rows must lie in order."""
+    return np.searchsorted(rows.starts, positions, "right") - 1
+
+
+def longest_first(lengths: np.ndarray) -> np.ndarray:
+    shortfall = lengths.max(initial=0) - lengths
+    # NumPy sorts small integers by radix, which is several times quicker.
+    return np.argsort(shortfall.astype(np.min_scalar_type(shortfall.max(initial=0))), kind="stable")
 
 
 def ids_from_lists(rows: Sequence[Sequence[int]]) -> Ragged:
@@ -72,6 +86,8 @@ def join_rows(column: Ragged, borders: np.ndarray) -> Ragged:
 
 def keep_values(column: Ragged, keep: np.ndarray) -> Ragged:
     """`column` with only those values that a mask over `column.values` keeps."""
+    if keep.all():
+        return column
     offsets = column.offsets
     dropped_before = np.searchsorted(np.flatnonzero(~keep), offsets)
     return Ragged(column.values[keep], offsets - dropped_before)

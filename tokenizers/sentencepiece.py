@@ -1,37 +1,170 @@
-"""SentencePiece."""
+"""SentencePiece models, unigram and BPE alike."""
 
 from __future__ import annotations
 
+import math
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from pipeline.columns import Bytes, Ragged, Text
-from pipeline.tokenizers.base import Tokenizer
+from pipeline.columns.hashing import uniform
+from pipeline.columns.spans import offsets_of
+from pipeline.errors import DataError
+from pipeline.tokenizers.base import Texts, Tokenizer, usable_cpus, utf8_of
 from pipeline.tokenizers.files import FilePath, digest
-from pipeline.tokenizers.rows import Room, ids_from_lists
+from pipeline.tokenizers.lazy import lazy
+from pipeline.tokenizers.rows import Room, ids_from_lists, replace_rows
+from pipeline.tokenizers.spm_model import BPE, UNIGRAM, SpmModel
+from pipeline.tokenizers.spm_search import Bpe, sample, search_of
+from pipeline.tokenizers.spm_words import SpmWords
+from pipeline.tokenizers.unigram import Unigram
+
+# The library is quicker on less text than this.
+_LEAST_FOR_CACHE = 1 << 16
+# The tables behind the cache are built once there are this many bytes of text for each piece.
+_BYTES_A_PIECE = 32
+_MOST_NBEST = 512
 
 
 class SentencePieceTokenizer(Tokenizer):
-    """Gives the ids of the `sentencepiece` library."""
+    """Gives the ids that the `sentencepiece` library gives.
 
-    def __init__(self, spm_model: FilePath, **lingvo_params: Any) -> None:
-        import sentencepiece
+    `spm_model` is the model's path, or its bytes. An `nbest_size` above 1 samples among that many
+    best ways to cut a text, and a negative one among all; `alpha` sharpens the odds. For a BPE
+    model either samples by dropout, and `alpha` is its rate. `target_sos_id` starts the rows of
+    `strings_to_ids` and `target_unk_id` fills them, as in Lingvo. Also takes Lingvo's
+    `vocab_size`, `append_eos`, `pad_to_max_length` and `target_eos_id`.
+    """
 
-        self._content = Path(spm_model).read_bytes()
-        self._library = library = sentencepiece.SentencePieceProcessor(model_proto=self._content)
+    def __init__(
+        self,
+        spm_model: FilePath | bytes,
+        nbest_size: int = 0,
+        alpha: float = 1.0,
+        *,
+        seed: int = 0,
+        target_sos_id: int = 1,
+        target_unk_id: int = 0,
+        **lingvo_params: Any,
+    ) -> None:
+        if nbest_size > _MOST_NBEST:
+            raise ValueError(f"nbest_size must be at most {_MOST_NBEST}, or -1 to sample from all")
+        if not 0 <= alpha < math.inf:
+            raise ValueError(f"alpha must be a number that is not negative, not {alpha}")
+        self.nbest_size, self.alpha, self.seed = int(nbest_size), float(alpha), seed
+        self.samples = nbest_size not in (0, 1)
+        is_content = isinstance(spm_model, bytes)
+        self._content = spm_model if isinstance(spm_model, bytes) else Path(spm_model).read_bytes()
+        try:
+            library = self._library
+        except (RuntimeError, ValueError, OSError) as error:
+            raise DataError(
+                f"{'spm_model' if is_content else spm_model!s}: not a SentencePiece model; give "
+                "the binary .model file, not the .vocab or tokenizer.json"
+            ) from error
         self.vocab_size = len(library)
         specials = library.pad_id(), library.bos_id(), library.eos_id(), library.unk_id()
         self.pad_id, self.bos_id, self.eos_id, self.unk_id = (
             id if id >= 0 else None for id in specials
         )
+        for name, id in (("target_sos_id", target_sos_id), ("target_unk_id", target_unk_id)):
+            if not 0 <= id < self.vocab_size:
+                raise ValueError(f"{name} must lie in 0 to {self.vocab_size - 1}, not {id}")
+        self._target_sos_id, self._target_unk_id = target_sos_id, target_unk_id
         self._accept(**lingvo_params)
+        self.pad_to_max_length = True  # Lingvo's pads whatever the parameter says.
+        self._bytes_seen = 0
+        if self.samples:
+            kind = self._model.kind
+            if kind != UNIGRAM and (kind != BPE or self._model.has_unused):
+                raise ValueError("this model cannot sample; leave nbest_size at 0")
+
+    def encode(self, text: str) -> np.ndarray:
+        if type(text) is not str or self.samples or len(text) >= _LEAST_FOR_CACHE:
+            return super().encode(text)
+        try:
+            return self._library.encode(text)
+        except (TypeError, RuntimeError, UnicodeError):
+            utf8_of(text)  # Names the cause.
+            raise
+
+    def encode_batch(self, texts: Texts) -> Ragged:
+        if isinstance(texts, list) and not self.samples:
+            try:
+                if not self._is_worth_caching(sum(map(len, texts))):
+                    return self._by_library(texts, usable_cpus())
+            except (TypeError, RuntimeError, UnicodeError):
+                pass  # The general way names the cause.
+        return super().encode_batch(texts)
+
+    @property
+    def sos_id(self) -> int:
+        return self._target_sos_id
 
     def _encode(self, texts: Text, room: Room) -> Ragged:
-        return room.around(ids_from_lists(self._library.encode(Bytes.tolist(texts), num_threads=1)))
+        if not self._is_worth_caching(int(texts.lengths.sum())):
+            return room.around(self._by_library(Bytes.tolist(texts)))
+        ids, left = self._words.encode(texts)
+        if len(left):
+            ids = replace_rows(ids, left, self._by_library(Bytes.tolist(texts[left])))
+        return room.around(ids)
+
+    def _is_worth_caching(self, size: int) -> bool:
+        if size < _LEAST_FOR_CACHE:
+            return False
+        self._bytes_seen += size
+        return self._bytes_seen >= _BYTES_A_PIECE * self.vocab_size and self._model.is_separable
+
+    def _by_library(self, texts: list[Any], threads: int = 1) -> Ragged:
+        rows = self._library.encode(texts, num_threads=threads)
+        offsets = offsets_of(np.fromiter(map(len, rows), np.int64, len(rows)))
+        return Ragged(np.frombuffer(bytearray().join(rows), np.int32), offsets)
+
+    def _sample(self, texts: Text, room: Room, keys: np.ndarray) -> Ragged:
+        # The library's own samples differ from process to process, whatever its seed.
+        rows, model = Bytes.tolist(texts), self._model
+        if self.nbest_size > 1 and model.kind == UNIGRAM:
+            drawn = map(self._draw_among_best, rows, uniform(keys).tolist())
+            return room.around(ids_from_lists(list(drawn)))
+        normalized = Bytes.from_rows(map(model.shorten, self._library.normalize(rows)))
+        return room.around(sample(model, self._search, normalized, keys, self.alpha))
+
+    def _draw_among_best(self, text: bytes, draw: float) -> list[int]:
+        paths = self._library.nbest_encode(text, nbest_size=self.nbest_size, return_type=int)
+        scores = [self._model.score_of_id.take(path).sum(dtype=float) for path in paths]
+        odds = np.cumsum(np.exp(self.alpha * (np.array(scores) - max(scores))))
+        return paths[np.searchsorted(odds[:-1], draw * odds[-1], "right")]
+
+    @lazy
+    def _library(self) -> Any:
+        from sentencepiece import SentencePieceProcessor
+
+        library = SentencePieceProcessor(return_type="numpy")
+        library.load_from_serialized_proto(self._content)
+        return library
+
+    @lazy
+    def _model(self) -> SpmModel:
+        return SpmModel(self._content)
+
+    @lazy
+    def _search(self) -> Unigram | Bpe:
+        return search_of(self._model)
+
+    @lazy
+    def _words(self) -> SpmWords:
+        return SpmWords(self._model, self._search, self._library)
 
     def _decode(self, ids: list[int]) -> str:
         self._check_ids(ids)
-        return self._library.decode(ids)
+        return self._library.decode(ids, return_type=str) if ids else ""
 
     def _identity(self) -> dict[str, Any]:
-        return {"vocabulary": digest(self._content)}
+        sampling = {"nbest_size": self.nbest_size, "alpha": self.alpha} if self.samples else {}
+        return {"vocabulary": digest(self._content), **sampling}
+
+    @property
+    def _fill_id(self) -> int:
+        return self._target_unk_id

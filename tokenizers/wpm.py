@@ -2,53 +2,130 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any
 
+import numpy as np
+
 from pipeline.columns import Bytes, Ragged, Text
-from pipeline.tokenizers.base import Tokenizer
+from pipeline.columns.hashing import uniform
+from pipeline.columns.spans import span_indices
+from pipeline.errors import DataError
+from pipeline.tokenizers.by_word import WordTokenizer
 from pipeline.tokenizers.files import FilePath, digest, read_lines, require_tokens
-from pipeline.tokenizers.rows import Room, ids_from_lists
+from pipeline.tokenizers.lazy import lazy
+from pipeline.tokenizers.merging import Merger, merge_parts
+from pipeline.tokenizers.rows import (
+    Room,
+    ids_from_lists,
+    join_rows,
+    replace_rows,
+    rows_ended_by,
+    spaced,
+)
+from pipeline.tokenizers.trie import one_id_a_character
+from pipeline.tokenizers.words import LONGEST_KEY, split_words
 
-_SPECIALS = ("<unk>", "<s>", "</s>")
+_UNKNOWN = "<unk>"
+_SPECIALS = (_UNKNOWN, "<s>", "</s>")
+_WORD_START = "▁"
 
 
-class WpmTokenizer(Tokenizer):
-    """Merges the characters of each word pair by pair, the lowest id first."""
+class WpmTokenizer(WordTokenizer):
+    """Merges the characters of each word pair by pair, the piece of lowest id first.
 
-    def __init__(self, vocab_filepath: FilePath, **lingvo_params: Any) -> None:
+    `vocab_filepath` has a piece on each line. With `merge_prob` below 1, each merge happens with
+    that chance, and the first that does not ends its word. Also takes Lingvo's `vocab_size`,
+    `append_eos`, `pad_to_max_length` and `target_*_id`.
+    """
+
+    _separators = b" \t\n\v\f\r"
+    unk_id: int
+
+    def __init__(
+        self,
+        vocab_filepath: FilePath,
+        merge_prob: float = 1.0,
+        *,
+        seed: int = 0,
+        **lingvo_params: Any,
+    ) -> None:
+        if not 0 <= merge_prob <= 1:
+            raise ValueError(f"merge_prob must lie in 0 to 1, not {merge_prob}")
+        self.merge_prob, self.samples, self.seed = float(merge_prob), merge_prob < 1, seed
         pieces = (line.strip().partition("\t")[0] for line in read_lines(vocab_filepath))
         self._pieces = [piece for piece in pieces if piece]
-        require_tokens(vocab_filepath, self._pieces, _SPECIALS)
         self._ids = {piece: id for id, piece in enumerate(self._pieces)}
+        require_tokens(vocab_filepath, self._ids, _SPECIALS)
+        for special in _SPECIALS:
+            if special.upper() in self._ids:
+                raise DataError(f"{vocab_filepath}: has both {special} and {special.upper()}")
         self.vocab_size = len(self._pieces)
         self.unk_id, self.bos_id, self.eos_id = map(self._pieces.index, _SPECIALS)
         self._accept(**lingvo_params)
 
-    def _encode(self, texts: Text, room: Room) -> Ragged:
-        rows = [
-            [id for word in text.split() for id in self._merge(word.decode())]
-            for text in Bytes.tolist(texts)
+    def _encode_text(self, text: bytes) -> list[int]:
+        remembered, afresh = self._encode_short_word, self._encode_word
+        return [
+            id
+            for word in text.split()
+            for id in (remembered if len(word) <= LONGEST_KEY else afresh)(word)
         ]
-        return room.around(ids_from_lists(rows))
 
-    def _merge(self, word: str) -> list[int]:
-        ids = self._ids
-        parts = [char if char in ids else "<unk>" for char in "▁" + word]
-        while pairs := [
-            (ids[pair], i)
-            for i in range(len(parts) - 1)
-            if (pair := parts[i] + parts[i + 1]) in ids
-        ]:
-            id, i = min(pairs)
-            parts[i : i + 2] = [self._pieces[id]]
-        return [ids[part] for part in parts]
+    @lazy
+    def _encode_word(self) -> Callable[..., list[int]]:
+        return partial(_encode_word, self._ids, self.unk_id)
+
+    @lazy
+    def _encode_short_word(self) -> Callable[[bytes], list[int]]:
+        return lru_cache(1 << 16)(self._encode_word)
+
+    def _encode_words(self, words: Bytes, limits: np.ndarray | None = None) -> Ragged:
+        if self._merger is None:
+            most = np.full(len(words), np.inf) if limits is None else limits
+            return ids_from_lists(list(map(self._encode_word, words, most)))
+        lines = spaced(words, filler=ord("\n")).buffer[1:].tobytes()
+        lines = b" " + lines.replace(b"\n", b"\n ").replace(_WORD_START.encode(), b" ")
+        marked = rows_ended_by(lines, ord("\n"))
+        return self._merger.merge(marked, limits)
+
+    def _sample(self, texts: Text, room: Room, keys: np.ndarray) -> Ragged:
+        words = split_words(texts, self._separators)
+        ids, counts = self._look_up(words.spans), np.diff(words.borders)
+        with np.errstate(divide="ignore"):
+            draws = 1 - uniform(np.repeat(keys, counts), span_indices(0, counts))
+            limits = np.floor(np.log(draws) / np.log(self.merge_prob))
+        # A word that may merge as often as it could possibly need to keeps its cached ids.
+        stopped = np.flatnonzero((limits <= words.spans.lengths - ids.lengths) & (ids.lengths > 0))
+        if len(stopped):
+            partly = self._encode_words(words.spans[stopped], limits[stopped])
+            ids = replace_rows(ids.copy(), stopped, partly)
+        return room.around(join_rows(ids, words.borders))
+
+    @lazy
+    def _merger(self) -> Merger | None:
+        """Works on words in which a space stands for the mark. None if unknowns can merge."""
+        if any(_UNKNOWN in piece and piece != _UNKNOWN for piece in self._ids):
+            return None
+        letters = {piece for piece in self._ids if len(piece) == 1}
+        usable = [piece for piece in self._ids if letters.issuperset(piece) and " " not in piece]
+        ids = np.array([self._ids[piece] for piece in usable], np.int32)
+        pieces = Bytes.from_rows(piece.replace(_WORD_START, " ") for piece in usable)
+        return Merger(pieces, ids, ids, one_id_a_character(self.unk_id))
 
     def _decode(self, ids: list[int]) -> str:
-        pieces = [self._pieces[id] if 0 <= id < self.vocab_size else "<unk>" for id in ids]
-        return "".join(pieces).replace("▁", " ").strip(" \t\n\v\f\r")
+        pieces = [self._pieces[id] if 0 <= id < self.vocab_size else _UNKNOWN for id in ids]
+        return "".join(pieces).replace(_WORD_START, " ").strip(self._separators.decode())
 
     def _identity(self) -> dict[str, Any]:
-        return {"vocabulary": digest(self._pieces)}
+        return {"vocabulary": digest(self._pieces), "merge_prob": self.merge_prob}
 
     def _unpadded_width(self, longest: int, append_eos: bool) -> int:
         return longest + append_eos
+
+
+def _encode_word(ids: dict[str, int], unk_id: int, word: bytes, limit: float = np.inf) -> list[int]:
+    # As in Lingvo, an unknown character takes part in merges as the text "<unk>".
+    parts = [letter if letter in ids else _UNKNOWN for letter in _WORD_START + word.decode()]
+    return [unk_id if part is _UNKNOWN else ids[part] for part in merge_parts(parts, ids, limit)]

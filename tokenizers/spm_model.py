@@ -1,0 +1,139 @@
+"""What a SentencePiece model file says about its pieces and its handling of whitespace."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from pipeline.columns import Bytes
+from pipeline.tokenizers.rows import rows_ended_by, spaced
+from pipeline.tokenizers.trie import is_continuation, one_id_a_character
+
+MARK = "▁".encode()
+WHITESPACE = b" \t\n\f\r"
+UNIGRAM, BPE = 1, 2
+_NORMAL, _UNKNOWN, _USER_DEFINED, _UNUSED, _BYTE = 1, 2, 4, 5, 6
+# No rule of these normalisers reads across whitespace or NUL.
+_STANDARD_RULES = (b"nmt_nfkc", b"nfkc", b"nmt_nfkc_cf", b"nfkc_cf", b"identity")
+_UNKNOWN_PENALTY = np.float32(10)
+
+
+class SpmModel:
+    """The parts of a `ModelProto` that decide the ids. The library must have accepted it.
+
+    `pieces`, `ids`, `scores` and `is_symbol` describe the pieces that text can match. In them, and
+    in text that went through `shorten`, a plain space stands for the three bytes of the mark.
+    """
+
+    def __init__(self, content: bytes) -> None:
+        texts, scores, types, rest = _read_pieces(content)
+        trainer, normalizer = (dict(_fields(rest.get(number, b""))) for number in (2, 3))
+        self.kind = trainer.get(3, UNIGRAM)
+        self.keeps_whitespace = not normalizer.get(4, True)
+        self.has_unused = bool((types == _UNUSED).any())
+        self.ids = np.flatnonzero((types == _NORMAL) | (types == _USER_DEFINED))
+        self.is_symbol = types[self.ids] == _USER_DEFINED
+
+        lines = spaced(texts[self.ids], filler=0).buffer.tobytes()
+        self._shortens = b"\0%s\0" % MARK in lines and b" " not in lines and normalizer.get(5, True)
+        self.pieces = rows_ended_by(self.shorten(lines[1:]), 0)
+        data = self.pieces.buffer
+        before_spaces = data[:-1][data[1:] == ord(" ")]
+        #: Whether every path through a text breaks before each run of spaces.
+        self.breaks_at_spaces = self._shortens and np.isin(before_spaces, [0, ord(" ")]).all()
+        symbols = self.pieces[self.is_symbol].values
+        #: Whether the text between spaces can be normalised and encoded on its own.
+        self.is_separable = bool(
+            self.breaks_at_spaces
+            and (self.kind == UNIGRAM or (self.kind == BPE and not self.has_unused))
+            and (normalizer.get(1) in _STANDARD_RULES or not normalizer.get(2))
+            and normalizer.get(3, True)  # add_dummy_prefix
+            and not trainer.get(24)  # treat_whitespace_as_suffix
+            # A symbol escapes normalisation, so whitespace in one may or may not end a word.
+            and not (normalizer.get(2) and np.isin(symbols, list(WHITESPACE[1:])).any())
+        )
+
+        # The library scores symbols by their length, and unknown characters below every piece.
+        unknown = scores[types == _NORMAL].min(initial=np.finfo(np.float32).max) - _UNKNOWN_PENALTY
+        self.byte_scores = np.where(is_continuation(np.arange(256)), 0, unknown).astype(np.float32)
+        if self.kind == UNIGRAM:
+            scores = np.where(types == _USER_DEFINED, 0.1 * (texts.lengths - 1), scores)
+        self.score_of_id = scores.astype(np.float32)
+        self.scores = self.score_of_id[self.ids]
+        #: The id of which a run becomes one. None where unknown text is spelled in bytes.
+        self.unknown_id: int | None = None
+        if trainer.get(35):  # byte_fallback
+            byte_pieces = np.flatnonzero(types == _BYTE)
+            self.byte_ids = byte_pieces[np.argsort(texts[byte_pieces].tolist())]
+            self.score_of_id[self.byte_ids] = self.byte_scores
+        else:
+            self.unknown_id = int(np.flatnonzero(types == _UNKNOWN)[0])
+            self.byte_ids = one_id_a_character(self.unknown_id)
+            self.score_of_id[self.unknown_id] = unknown
+
+    def shorten(self, normalized: bytes) -> bytes:
+        return normalized.replace(MARK, b" ") if self._shortens else normalized
+
+
+def _read_pieces(content: bytes) -> tuple[Bytes, np.ndarray, np.ndarray, dict[int, Any]]:
+    """The text, score and type of each piece, and the model's other fields."""
+    # A quarter of a million pieces are too many for `_fields`. Nearly all are laid out as
+    # 0A size 0A length text 15 score [18 type], so it is enough to find where each one starts.
+    starts, others, rest, position = [], {}, {}, 0
+    while position < len(content):
+        if content[position] == 0x0A and content[position + 1] < 0x80:
+            starts.append(position)
+            position += content[position + 1] + 2
+        else:
+            number, value, position = _field(content, position)
+            if number == 1:
+                others[len(starts)] = value
+                starts.append(0)
+            else:
+                rest[number] = value
+    data = np.frombuffer(content + bytes(512), np.uint8)
+    heads = np.array(starts)
+    sizes, lengths = (data[heads + skip].astype(np.int64) for skip in (1, 3))
+    texts, ends = heads + 4, heads + 4 + lengths
+    scores = np.ndarray(len(data) - 3, "<f4", data, strides=(1,))[ends + 1]
+    has_type = (sizes == lengths + 9) & (data[ends + 5] == 0x18)
+    types = np.where(has_type, data[ends + 6], _NORMAL)
+    is_plain = (
+        (data[heads + 2] == 0x0A) & (data[ends] == 0x15) & (has_type | (sizes == lengths + 7))
+    )
+    for id in {*np.flatnonzero(~is_plain).tolist(), *others}:
+        piece = dict(_fields(others.get(id) or _field(content, starts[id])[1]))
+        texts[id], lengths[id] = content.index(piece[1], heads[id]), len(piece[1])
+        scores[id], types[id] = (
+            np.frombuffer(piece.get(2, bytes(4)), "<f4")[0],
+            piece.get(3, _NORMAL),
+        )
+    return Bytes.from_spans(data, texts, lengths), scores, types, rest
+
+
+def _fields(message: bytes) -> Iterator[tuple[int, Any]]:
+    position = 0
+    while position < len(message):
+        number, value, position = _field(message, position)
+        yield number, value
+
+
+def _field(message: bytes, position: int) -> tuple[int, Any, int]:
+    """The number and value of the protobuf field at `position`, and where it ends."""
+    tag, position = _varint(message, position)
+    if tag & 7 == 0:
+        return tag >> 3, *_varint(message, position)
+    size = {1: 8, 5: 4}.get(tag & 7)
+    if size is None:
+        size, position = _varint(message, position)
+    return tag >> 3, message[position : position + size], position + size
+
+
+def _varint(message: bytes, position: int) -> tuple[int, int]:
+    value = shift = 0
+    while message[position] & 0x80:
+        value |= (message[position] & 0x7F) << shift
+        position, shift = position + 1, shift + 7
+    return value | message[position] << shift, position + 1

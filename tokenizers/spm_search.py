@@ -1,0 +1,96 @@
+"""Cutting normalised text into the pieces of a SentencePiece model."""
+
+from __future__ import annotations
+
+import re
+
+import numpy as np
+
+from pipeline.columns import Bytes, Ragged
+from pipeline.columns.hashing import scramble
+from pipeline.columns.spans import span_indices
+from pipeline.tokenizers.merging import Merger
+from pipeline.tokenizers.rows import (
+    join_rows,
+    keep_values,
+    replace_rows,
+    rows_holding,
+    spaced,
+)
+from pipeline.tokenizers.spm_model import UNIGRAM, SpmModel
+from pipeline.tokenizers.unigram import Unigram
+
+
+class Bpe:
+    """Merges by score. A user-defined symbol is cut out first, and merges with nothing."""
+
+    def __init__(self, model: SpmModel) -> None:
+        # The library compares the bits of scores, so that 0 comes before -0.
+        bits = model.scores.view(np.int32).astype(np.int64)
+        ranks = np.unique(np.where(bits < 0, bits + 2**31, -1 - bits), return_inverse=True)[1]
+        self._merger = Merger(model.pieces, model.ids, ranks, model.byte_ids)
+        symbols = model.pieces[model.is_symbol].tolist()
+        self._symbols = dict(zip(symbols, model.ids[model.is_symbol].tolist(), strict=True))
+        self._pattern = b"|".join(map(re.escape, sorted(symbols, key=len, reverse=True)))
+
+    def merge(self, words: Bytes, dropout: tuple[float, np.ndarray] | None = None) -> Ragged:
+        if not self._symbols:
+            return self._merger.merge(words, dropout=dropout)
+        words = spaced(words, filler=0xFF)
+        matches = re.finditer(self._pattern, words.buffer.tobytes())
+        found = [(*match.span(), self._symbols[match[0]]) for match in matches]
+        starts, ends, symbols = np.array(found, np.int64).reshape(-1, 3).T
+        parts, borders = _cut(words, np.concatenate([starts, ends]))
+        if dropout:
+            dropout = dropout[0], _keys_of_parts(dropout[1], borders)
+        ids = self._merger.merge(parts, dropout=dropout)
+        whole = Ragged(symbols.astype(np.int32), np.arange(len(symbols) + 1))
+        return join_rows(replace_rows(ids, rows_holding(parts, starts), whole), borders)
+
+
+def search_of(model: SpmModel) -> Unigram | Bpe:
+    if model.kind == UNIGRAM:
+        return Unigram(model.pieces, model.ids, model.scores, model.byte_ids, model.byte_scores)
+    return Bpe(model)
+
+
+def sample(
+    model: SpmModel, search: Unigram | Bpe, normalized: Bytes, keys: np.ndarray, alpha: float
+) -> Ragged:
+    """Draws from all ways to cut each row: by score for unigram, and by dropout for BPE."""
+    rows = spaced(normalized, filler=0xFF)
+    is_space = (rows.buffer == ord(" ")) & model.breaks_at_spaces
+    words, borders = _cut(rows, np.flatnonzero(is_space[1:] > is_space[:-1]) + 1)
+    keys = _keys_of_parts(keys, borders)
+    if isinstance(search, Unigram):
+        ids = search.sample(words, keys, alpha)
+    else:
+        ids = search.merge(words, (alpha, keys))
+    return merge_unknowns(join_rows(ids, borders), model.unknown_id)
+
+
+def merge_unknowns(ids: Ragged, unknown_id: int | None) -> Ragged:
+    """Makes one id of each run of unknown characters in a row, as the library does."""
+    if unknown_id is None:
+        return ids
+    is_unknown = ids.values == unknown_id
+    is_repeat = np.zeros(len(is_unknown) + 1, bool)
+    np.logical_and(is_unknown[1:], is_unknown[:-1], out=is_repeat[1:-1])
+    is_repeat[ids.offsets] = False
+    return keep_values(ids, ~is_repeat[:-1])
+
+
+def _cut(rows: Bytes, positions: np.ndarray) -> tuple[Bytes, np.ndarray]:
+    """Cuts `spaced` rows at positions of their buffer. Gives the parts, and each row's borders."""
+    is_start = np.zeros(len(rows.buffer), bool)
+    is_start[positions] = is_start[rows.starts] = True
+    starts = np.flatnonzero(is_start)
+    borders = np.append(np.searchsorted(starts, rows.starts), len(starts))
+    ends = np.append(starts[1:], 0)
+    ends[borders[1:] - 1] = rows.starts + rows.lengths
+    return Bytes.from_spans(rows.buffer, starts, ends - starts), borders
+
+
+def _keys_of_parts(keys: np.ndarray, borders: np.ndarray) -> np.ndarray:
+    counts = np.diff(borders)
+    return scramble(np.repeat(keys, counts), span_indices(0, counts))

@@ -1,0 +1,140 @@
+"""SentencePiece through the word cache, with the library's very ids.
+
+The library's unigram search adds scores in float32 along a whole text, so a near-tie in a word
+can fall either way, depending on the total before it. Each cached word therefore notes its
+tolerance: the largest such total that cannot change its ids.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from pipeline.columns import Bytes, Ragged, Text
+from pipeline.columns.spans import span_indices
+from pipeline.tokenizers.cache import WordCache
+from pipeline.tokenizers.rows import rows_ended_by, rows_holding, spaced
+from pipeline.tokenizers.spm_model import WHITESPACE, SpmModel
+from pipeline.tokenizers.spm_search import Bpe, merge_unknowns
+from pipeline.tokenizers.unigram import Unigram
+from pipeline.tokenizers.words import LONGEST_KEY, Words, split_words
+
+# The tolerance of a word whose ids depend on its neighbours' text.
+_IRREGULAR = -1.0
+# The library encodes a row of fewer bytes sooner than a word of it can be decided again.
+_LONG_ROW = 1024
+# In a short row, a longer word suggests a script without spaces, whose "words" never recur.
+_LONG_WORD = 64
+# Past this total the library starts again from zero, at a point that is hard to foresee.
+_RESTART = 100_000
+
+
+class SpmWords:
+    """Encodes what it can of a block, for a model that `is_separable`."""
+
+    def __init__(self, model: SpmModel, search: Unigram | Bpe, library: Any) -> None:
+        self._model, self._search, self._library = model, search, library
+        self._cache = WordCache()
+        self._worst_score = float(np.abs(model.score_of_id).max())
+        plain = library.normalize(b"a a")
+        self._separators = bytes(b for b in WHITESPACE if library.normalize(b"a%ca" % b) == plain)
+
+    def encode(self, texts: Text) -> tuple[Ragged, np.ndarray]:
+        """The ids of each row, and the rows for which they are not to be trusted."""
+        words = split_words(texts, self._separators, keep_runs=self._model.keeps_whitespace)
+        is_left = np.zeros(len(texts), bool)
+        self._leave_long_words(words, texts.lengths, is_left)
+        word_ids, tolerances = self._cache.look_up(words.spans, self._encode_words)
+        word_ids = word_ids.copy()
+        offsets = word_ids.offsets
+        ids = Ragged(word_ids.buffer, offsets[words.borders])
+
+        # No total exceeds the worst score times the number of ids, which clears nearly all words.
+        doubtful = np.flatnonzero(tolerances < self._worst_score * (ids.lengths.max() + 1))
+        rows, tolerances = words.rows_of(doubtful), tolerances[doubtful]
+        stays = tolerances < self._worst_score * (offsets[doubtful] - ids.starts[rows])
+        is_left[rows[stays & ((tolerances == _IRREGULAR) | (texts.lengths[rows] < _LONG_ROW))]] = (
+            True
+        )
+        stays &= ~is_left[rows]
+        if stays.any():
+            doubtful, rows = doubtful[stays], rows[stays]
+            is_left[
+                self._decide_again(
+                    words.spans[doubtful], word_ids[doubtful], tolerances[stays], ids, rows
+                )
+            ] = True
+        return merge_unknowns(ids, self._model.unknown_id), np.flatnonzero(is_left)
+
+    @staticmethod
+    def _leave_long_words(words: Words, row_lengths: np.ndarray, is_left: np.ndarray) -> None:
+        """Marks the rows that the library will encode sooner, and empties their words."""
+        lengths = words.spans.lengths
+        long = np.flatnonzero(lengths > _LONG_WORD)
+        rows = words.rows_of(long)
+        is_left[rows[(lengths[long] > LONGEST_KEY) | (row_lengths[rows] < _LONG_ROW)]] = True
+        left = np.flatnonzero(is_left)
+        lengths[span_indices(words.borders[left], np.diff(words.borders)[left])] = 0
+
+    def _encode_words(self, words: Bytes) -> tuple[Ragged, np.ndarray]:
+        normalized, is_irregular = self._normalize(words)
+        if isinstance(self._search, Bpe):
+            return self._search.merge(normalized), np.where(is_irregular, _IRREGULAR, np.inf)
+        ids, margins = self._search.best(normalized, np.zeros(len(words), np.float32))
+        # Two paths take under twice as many additions as the word has bytes. Each may be off by
+        # 2**-24 of the total, both here and in context, and the word adds to that total itself.
+        sizes = normalized.lengths
+        tolerances = margins * 0.99 * 2**23 / np.maximum(sizes, 1) - 2 * self._worst_score * sizes
+        return ids, np.where(is_irregular, _IRREGULAR, np.maximum(tolerances, 0))
+
+    def _normalize(self, words: Bytes) -> tuple[Bytes, np.ndarray]:
+        """Each word as the library normalises it, and whether that depends on its neighbours."""
+        # One call serves all words, since NUL passes through and shows where each ends.
+        lines = spaced(words, filler=ord(" "), gap=2)
+        is_irregular = np.zeros(len(words), bool)
+        nuls = np.flatnonzero(lines.buffer == 0)
+        is_irregular[rows_holding(lines, nuls)] = True
+        lines.buffer[nuls] = ord("?")
+        lines.buffer[lines.starts + lines.lengths] = 0
+        text = self._library.normalize(lines.buffer[2:-1].tobytes())
+        normalized = rows_ended_by(self._model.shorten(text), 0)
+        is_irregular |= normalized.buffer[normalized.starts + normalized.lengths - 1] == ord(" ")
+        return normalized, is_irregular
+
+    def _decide_again(
+        self, words: Bytes, cached: Ragged, tolerances: np.ndarray, ids: Ragged, rows: np.ndarray
+    ) -> np.ndarray:
+        """Corrects `cached`, a part of `ids`, in place. Returns the rows where that fails."""
+        assert isinstance(self._search, Unigram)
+        scores = self._model.score_of_id
+        totals = np.zeros(len(ids.buffer) + 1, np.float32)
+        lasts = np.flatnonzero(np.diff(rows, append=-1))
+        ends = cached.starts + cached.lengths
+        for start, end in zip(ids.starts[rows[lasts]].tolist(), ends[lasts].tolist(), strict=True):
+            np.add.accumulate(scores.take(ids.buffer[start:end]), out=totals[start + 1 : end + 1])
+        before, after = totals[cached.starts], totals[ends]
+        before[cached.starts == ids.starts[rows]] = 0
+        may_restart = np.abs(before) > _RESTART - 4 * LONGEST_KEY * self._worst_score
+        failed = rows[may_restart].tolist()
+        unsafe = np.flatnonzero((tolerances < np.abs(before)) & ~np.isin(rows, failed))
+        if len(unsafe):
+            decided = self._search.best(self._normalize(words[unsafe])[0], before[unsafe])[0]
+            for word in np.flatnonzero(_differ(decided, cached[unsafe])):
+                new, place = decided[word], unsafe[word]
+                total = np.add.accumulate(np.append(before[place], scores.take(new)))[-1]
+                # With the same total after it, the rest of the row was judged rightly.
+                if len(new) == cached.lengths[place] and total == after[place]:
+                    cached[place][:] = new
+                else:
+                    failed.append(rows[place])
+        return np.array(failed, np.intp)
+
+
+def _differ(rows: Ragged, others: Ragged) -> np.ndarray:
+    differ = rows.lengths != others.lengths
+    alike = np.flatnonzero(~differ)
+    rows, others = rows[alike], others[alike]
+    unequal = np.flatnonzero(rows.values != others.values)
+    differ[alike[np.searchsorted(rows.offsets, unequal, "right") - 1]] = True
+    return differ
