@@ -1,0 +1,1 @@
+"""TFRecord files and the protobuf messages in them, without TensorFlow."""

@@ -1,0 +1,65 @@
+"""The stage that turns raw records into columns."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from pipeline.columns import Bytes
+from pipeline.engine.block import Block, Counts, Step, Steps
+from pipeline.engine.stage import Request
+from pipeline.engine.table import Columns
+from pipeline.engine.values import Column
+from pipeline.errors import DataError
+from pipeline.records.wire import Records
+from pipeline.stages.rowwise import RowWise
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Parsing(RowWise):
+    """Replaces the column `record`. Subclasses write `parse`."""
+
+    skip_bad: bool = field(default=False, kw_only=True)
+
+    @abstractmethod
+    def parse(self, records: Records) -> Mapping[str, Column]:
+        """A row for every record, even for those that it complains of."""
+
+    @property
+    def keeps_rows(self) -> bool:
+        return not self.skip_bad
+
+    def apply(self, table: Columns) -> tuple[Columns, Counts]:
+        parsed, counts, error = self._parse(table)
+        if error:
+            raise error
+        return parsed, counts
+
+    def _parse(self, table: Columns) -> tuple[Columns, Counts, DataError | None]:
+        column: Any = table["record"]
+        records = Records(Bytes.from_spans(column.buffer, column.starts, column.lengths))
+        parsed = Columns(self.parse(records), table.keys)
+        if records.first_fault is None:
+            return parsed, {}, None
+        if self.skip_bad:
+            counts = {"filtered/bad_record": int(records.bad.sum())}
+            return parsed.take(np.flatnonzero(~records.bad)), counts, None
+        row, cause = records.first_fault
+        return parsed.take(slice(0, row)), {}, self.bad_row(table, row, cause)
+
+    def steps(self, request: Request, state: Any) -> Steps:
+        # Unlike `apply`, this delivers the rows before an error, whatever the size of a block.
+        def step_of(block: Block) -> tuple[Step, DataError | None]:
+            if not len(block.table):
+                return block.step(block.table), None
+            parsed, counts, error = self._parse(block.table.gather())
+            return (block.head(len(parsed)) if error else block).step(parsed, counts), error
+
+        with closing(self.upstream.open(request, state)) as blocks:
+            for step, error in request.workers.map(step_of, self.sized(blocks), self.name):
+                yield step
+                if error:
+                    raise error

@@ -1,0 +1,186 @@
+"""Protobuf's wire format, read for thousands of messages in step."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from pipeline.columns import Bytes, Text
+
+VARINT, FIXED64, DELIMITED, FIXED32 = 0, 1, 2, 5
+
+_MALFORMED = "the record is not a well-formed protobuf message"
+_IN_STEP = 48  # Fewer messages than this are quicker to read one by one.
+_NEVER = 1 << 40  # A size that no message can hold.
+_FIXED_SIZES = np.array([0, 8, 0, _NEVER, _NEVER, 4, _NEVER, _NEVER])  # By wire type.
+
+
+def tag(number: int, wire_type: int = DELIMITED) -> int:
+    return number << 3 | wire_type
+
+
+def items_at(buffer: np.ndarray, dtype: str) -> np.ndarray:
+    """Item i is the value that starts at byte i."""
+    count = max(0, len(buffer) - np.dtype(dtype).itemsize + 1)
+    return np.ndarray(count, dtype, buffer, strides=(1,))
+
+
+class Fields(NamedTuple):
+    """Where some fields' values lie in the buffer, in the order of their owners and then bytes."""
+
+    owners: np.ndarray  # A record's row, unless the caller has renumbered them.
+    tags: np.ndarray
+    starts: np.ndarray
+    ends: np.ndarray
+
+    def take(self, index: np.ndarray | slice) -> Fields:
+        return Fields(*(array[index] for array in self))
+
+    def where(self, mask: np.ndarray) -> Fields:
+        return self if mask.all() else self.take(np.flatnonzero(mask))
+
+    def tagged(self, wanted: int) -> Fields:
+        return self.where(self.tags == wanted)
+
+    def last_of_each(self) -> Fields:
+        """Of a field that is given twice, the later counts."""
+        return self.where(np.diff(self.owners, append=-1) != 0)
+
+    def spans(self, buffer: np.ndarray, count: int) -> Bytes:
+        """The last value of each of `count` owners, or an empty one."""
+        starts, lengths = np.zeros((2, count), np.int64)
+        last = self.last_of_each()
+        starts[last.owners], lengths[last.owners] = last.starts, last.ends - last.starts
+        return Bytes.from_spans(buffer, starts, lengths)
+
+
+class Records:
+    """A block of messages, and what has been found wrong with each."""
+
+    def __init__(self, column: Bytes) -> None:
+        self.buffer, self.count = column.buffer, len(column)
+        rows = np.arange(self.count)
+        self.whole = Fields(rows, rows, column.starts, column.starts + column.lengths)
+        self.bad = np.zeros(self.count, bool)
+        self.first_fault: tuple[int, str] | None = None
+
+    def complain(self, rows: np.ndarray, cause: str) -> None:
+        """`cause` is true of the lowest of these rows."""
+        if len(rows):
+            self.bad[rows] = True
+            if self.first_fault is None or rows.min() < self.first_fault[0]:
+                self.first_fault = int(rows.min()), cause
+
+    def fields(self, messages: Fields, rows: np.ndarray | None = None) -> Fields:
+        """The messages' fields, with their owners. Owner i lies in record `rows[i]`, or i."""
+        found, broken = split_messages(self.buffer, messages)
+        self.malformed(broken if rows is None else rows[broken])
+        return found
+
+    def malformed(self, rows: np.ndarray) -> None:
+        self.complain(rows, _MALFORMED)
+
+    def as_text(self, values: Bytes, rows: np.ndarray, what: str) -> Text:
+        """Value i lies in record `rows[i]`. Those that are not UTF-8 are left empty."""
+        flat, starts, lengths = values.values, values.offsets[:-1], values.lengths
+        # If the whole is valid and no value starts inside a character, each value is valid.
+        if not _is_utf8(flat.tobytes()) or (flat[starts[lengths > 0]] >> 6 == 2).any():
+            valid = np.fromiter(map(_is_utf8, values.tolist()), bool, len(values))
+            self.complain(rows[~valid], f"{what} is not valid UTF-8")
+            return self.as_text(Bytes.from_spans(flat, starts, lengths * valid), rows, what)
+        return Text.from_spans(flat, starts, lengths)
+
+
+def _is_utf8(data: bytes) -> bool:
+    try:
+        data.decode()
+    except UnicodeDecodeError:
+        return False
+    return True
+
+
+def split_messages(buffer: np.ndarray, messages: Fields) -> tuple[Fields, np.ndarray]:
+    """The fields of all the messages, and the owners of those that break off."""
+    live = np.flatnonzero(messages.starts < messages.ends)
+    at, limits = messages.starts[live], messages.ends[live]
+    rounds, broken = [], [live[:0]]
+    while len(live) >= _IN_STEP:
+        found = Fields(live, *_next_fields(buffer, at))
+        if (over := found.ends > limits).any():
+            broken.append(live[over])
+        rounds.append(found.where(~over))
+        more = np.flatnonzero(found.ends < limits)
+        live, at, limits = live[more], found.ends[more], limits[more]
+    if len(live) or not rounds:
+        found, stopped = _split_one_by_one(buffer.data, live, at, limits)
+        rounds.append(found)
+        broken.append(stopped)
+    found = rounds[0]
+    if len(rounds) > 1:
+        found = Fields(*map(np.concatenate, zip(*rounds, strict=True)))
+        found = found.take(np.argsort(found.owners, kind="stable"))
+    owners = messages.owners
+    return found._replace(owners=owners[found.owners]), owners[np.concatenate(broken)]
+
+
+def _next_fields(buffer: np.ndarray, at: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The tag, start and end of the field at each place. A bad one ends past any message."""
+    tags, after_tag = read_varints(buffer, at)
+    sizes, starts = read_varints(buffer, after_tag)
+    ends = starts + np.minimum(sizes.view(np.uint64), _NEVER).view(np.int64)
+    if len(other := np.flatnonzero(tags & 7 != DELIMITED)):
+        types, begin = tags[other] & 7, after_tag[other]
+        ends[other] = np.where(types == VARINT, starts[other], begin + _FIXED_SIZES[types])
+        starts[other] = begin
+    if tags.min() < 8 or tags.max() >> 32:
+        ends[(tags < 8) | (tags >> 32 > 0)] = _NEVER
+    return tags, starts, ends
+
+
+def read_varints(buffer: np.ndarray, at: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The int64 at each place, and where it ends: past any message if it is over ten bytes."""
+    first = buffer.take(at, mode="clip")
+    values, ends = (first & 127).astype(np.int64), at + 1
+    longer = np.flatnonzero(first > 127)
+    for shift in range(7, 70, 7):
+        if not len(longer):
+            return values, ends
+        places = ends[longer]
+        byte = buffer.take(places, mode="clip")
+        values[longer] |= (byte & 127).astype(np.int64) << shift
+        ends[longer] = places + 1
+        longer = longer[byte > 127]
+    ends[longer] = _NEVER
+    return values, ends
+
+
+def _split_one_by_one(
+    data: memoryview, live: np.ndarray, starts: np.ndarray, limits: np.ndarray
+) -> tuple[Fields, np.ndarray]:
+    found: list[int] = []
+    broken, fixed_sizes = [], _FIXED_SIZES.tolist()
+    for message, at, limit in zip(live.tolist(), starts.tolist(), limits.tolist(), strict=True):
+        while at < limit:
+            key, start = _varint(data, at, limit)
+            size, at = _varint(data, start, limit)
+            if key & 7 == DELIMITED:
+                start, at = at, at + size
+            elif key & 7 != VARINT:
+                at = start + fixed_sizes[key & 7]
+            if at > limit or not 8 <= key < 1 << 32:
+                broken.append(message)
+                break
+            found += message, key, start, at
+    return Fields(*np.array(found, np.int64).reshape(-1, 4).T.copy()), np.array(broken, np.int64)
+
+
+def _varint(data: memoryview, at: int, limit: int) -> tuple[int, int]:
+    if at < limit and (value := data[at]) < 128:
+        return value, at + 1
+    value = 0
+    for place in range(at, min(at + 10, limit)):
+        value |= (data[place] & 127) << 7 * (place - at)
+        if data[place] < 128:
+            return value & (1 << 64) - 1, place + 1
+    return 0, _NEVER
