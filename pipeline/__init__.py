@@ -1,7 +1,7 @@
 """Files in, NumPy batches out."""
 
 from pipeline.columns import Ragged
-from pipeline.dataset import Dataset
+from pipeline.dataset import Dataset, mix
 from pipeline.errors import DataError
 from pipeline.readers import from_arrays, read_text, read_tsv
 from pipeline.tokenizers.ascii import AsciiTokenizer
@@ -19,6 +19,7 @@ __all__ = [
     "SentencePieceTokenizer",
     "WpmTokenizer",
     "from_arrays",
+    "mix",
     "read_text",
     "read_tsv",
     "unpack",

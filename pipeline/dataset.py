@@ -8,15 +8,23 @@ from typing import Any
 import numpy as np
 
 from pipeline.engine.checks import optional_whole, whole
-from pipeline.engine.iterator import DatasetIterator, ReadAhead, gathered_blocks, start_workers
+from pipeline.engine.iterator import (
+    DatasetIterator,
+    ReadAhead,
+    gathered_blocks,
+    handed_over,
+    start_workers,
+)
 from pipeline.engine.stage import Stage, Transform
 from pipeline.engine.values import Spec
 from pipeline.stages.batch import Batch
 from pipeline.stages.bucket import Bucket
 from pipeline.stages.functions import Filter, Map, MapBlocks
+from pipeline.stages.mix import Mix
 from pipeline.stages.pack import Pack
 from pipeline.stages.positions import Enumerate, Repeat, Skip, Take
 from pipeline.stages.rowwise import Rename, Select
+from pipeline.stages.shard import shard_of
 from pipeline.stages.shuffle import Reshuffle, Shuffle
 from pipeline.stages.tokenize import Tokenize
 
@@ -43,14 +51,14 @@ class Dataset:
             for block in gathered_blocks(self._stage.refreshed(), workers, self._ahead):
                 table = block.table.gather()
                 if self._stage.level == "batches":
-                    yield from table.rows()
+                    yield from self._stage.outputs(table)
                 elif len(table):
                     yield table.columns
 
     @property
     def spec(self) -> dict[str, Spec]:
         """Each column's `dtype` and `shape` in one output, with None for a size that varies."""
-        return self._stage.refreshed().spec()
+        return self._stage.present(self._stage.refreshed().spec())
 
     def __len__(self) -> int:
         length = self._stage.refreshed().length
@@ -58,6 +66,16 @@ class Dataset:
             reason = "is endless" if self._stage.endless else "has no known length until it is read"
             raise TypeError(f"this dataset {reason}")
         return length
+
+    def __getitem__(self, index: int) -> Any:
+        """One output of a snapshot or of arrays, also after `select`, `rename` or `batch`."""
+        stage, index = self._stage.refreshed(), whole("the index", index, None)
+        if (length := stage.length) is not None:
+            if not -length <= index < length:
+                raise IndexError(f"index {index} is outside a dataset of {length}")
+            if (table := stage.slice(index % length, index % length + 1)) is not None:
+                return next(stage.outputs(handed_over(table)))
+        raise TypeError("this dataset can only be read in order; index read_snapshot() instead")
 
     def __bool__(self) -> bool:
         return True
@@ -141,6 +159,18 @@ class Dataset:
         if shuffles and stage.level == "examples":
             stage = Reshuffle(stage, shuffles[-1].seed, shuffles[-1].buffer_size)
         return self._then(stage)
+
+    def shard(self, num_shards: int, index: int, *, drop_remainder: bool = False) -> Dataset:
+        """Part `index` of `num_shards` disjoint ones.
+
+        On a source it divides the reading. After `batch` or `bucket` it deals out batches: every
+        part takes the same steps with the same shapes, and the last round is filled with batches
+        of padding, or dropped. State saved then resumes on any number of shards.
+        """
+        count, index = whole("num_shards", num_shards), whole("index", index, 0)
+        if index >= count:
+            raise ValueError(f"shard: index must be below num_shards ({count}), not {index}")
+        return self._then(shard_of(self._stage, count, index, bool(drop_remainder)))
 
     def prefetch(self, buffer_size: int | None = None, *, threads: int | None = None) -> Dataset:
         """Sets, for the whole recipe, how far and with how many threads it works ahead.
@@ -248,6 +278,30 @@ class Dataset:
                 pad_values=_fills(pad_values),
             )
         )
+
+
+def mix(
+    datasets: Sequence[Dataset],
+    weights: Sequence[float] | None = None,
+    *,
+    seed: int = 0,
+    by: str = "examples",
+    stop: str = "all",
+    source_column: str | None = None,
+) -> Dataset:
+    """Interleaves datasets, in proportion to `weights` counted `by` "examples" or "tokens".
+
+    With `stop="all"`, a dataset that runs out leaves the others to go on; with "first", it ends
+    the mixture. `source_column` names a new column for the index of each example's dataset.
+    """
+    datasets = list(datasets)
+    if not datasets or not all(isinstance(each, Dataset) for each in datasets):
+        raise TypeError("mix needs a list of datasets")
+    shares = tuple(map(float, [1] * len(datasets) if weights is None else weights))
+    stages = tuple(each._stage for each in datasets)
+    return datasets[0]._then(
+        Mix(stages, shares, whole("seed", seed, None), by, stop, source_column)
+    )
 
 
 def _call_options(seed: int | None, threads: int | None) -> tuple[int | None, int | None]:

@@ -12,7 +12,7 @@ from pipeline.columns import Bytes, Ragged
 from pipeline.columns.spans import offsets_of, span_indices
 from pipeline.engine.gather import Placement
 from pipeline.engine.table import Columns, Index, Table, join_tables, make_keys
-from pipeline.engine.values import Column, Spec, as_sequences, element_type, object_column
+from pipeline.engine.values import Column, Spec, as_sequences, element_type, object_column, spec_of
 
 SEGMENT_IDS, SEGMENT_POS = "_segment_ids", "_segment_pos"
 EXAMPLE_MASK = "example_mask"  # True where a per-example column holds an example, not padding.
@@ -61,6 +61,10 @@ class Groups(Table):
         longest, filled = np.zeros(len(self), np.int64), self.counts > 0
         longest[filled] = np.maximum.reduceat(lengths, offsets_of(self.counts)[:-1][filled])
         return longest
+
+    def example_counts(self) -> np.ndarray:
+        inner = self.members
+        return self.totals(inner.example_counts()) if isinstance(inner, Groups) else self.counts
 
     def row_bytes(self) -> np.ndarray:
         return self.totals(self.members.row_bytes())
@@ -112,6 +116,7 @@ class Batches(Groups):
     masked: bool = False  # Whether rows may be padding, so that `EXAMPLE_MASK` is needed.
     fixed_height: bool = False  # Whether every batch of the dataset has the same, for `spec`.
     fixed_widths: frozenset[str] = frozenset()
+    limits: np.ndarray | None = None  # For buckets: the most rows that each batch may have.
 
     @classmethod
     def padded_to_longest(
@@ -129,7 +134,9 @@ class Batches(Groups):
 
     def take(self, index: Index) -> Batches:
         widths = {name: width[index] for name, width in self.widths.items()}
-        return replace(super().take(index), heights=self.heights[index], widths=widths)
+        limits = None if self.limits is None else self.limits[index]
+        taken = super().take(index)
+        return replace(taken, heights=self.heights[index], widths=widths, limits=limits)
 
     def join(self, others: Sequence[Batches]) -> Table:
         parts = [self, *others]
@@ -144,7 +151,15 @@ class Batches(Groups):
         ):
             return join_tables([part.gather() for part in parts])
         widths = {name: np.concatenate([p.widths[name] for p in parts]) for name in self.widths}
-        return replace(joined, heights=np.concatenate([p.heights for p in parts]), widths=widths)
+        heights = np.concatenate([p.heights for p in parts])
+        limits = [p.heights if p.limits is None else p.limits for p in parts]
+        bucketed = any(p.limits is not None for p in parts)
+        return replace(
+            joined,
+            heights=heights,
+            widths=widths,
+            limits=np.concatenate(limits) if bucketed else None,
+        )
 
     def row_bytes(self) -> np.ndarray:
         return super().row_bytes() + 8 * self.heights * sum(self.widths.values())
@@ -208,12 +223,16 @@ def _lay_out(
     for name, column in columns.items():
         if name not in widths:
             values = object_column(column) if isinstance(column, Bytes) else np.asarray(column)
-            fill = fills.get(name, _blank(values))
+            fill = fills.get(name, blank(spec_of(column).dtype))
             yield name, _one_a_slot(values, counts, slots, fill), None
             continue
         sequences = as_sequences(column)
         placement = Placement(sequences.lengths, counts, widths[name])
-        yield name, placement.values(sequences, fills.get(name, _blank(sequences.buffer))), name
+        yield (
+            name,
+            placement.values(sequences, fills.get(name, blank(element_type(sequences.buffer)))),
+            name,
+        )
         # Data that was packed before it was stored brings its own segment columns.
         has_own = name.endswith((SEGMENT_IDS, SEGMENT_POS)) or name + SEGMENT_IDS in columns
         if segments and not has_own:
@@ -221,11 +240,11 @@ def _lay_out(
             yield name + SEGMENT_POS, placement.segment_pos(), name
 
 
-def _blank(values: np.ndarray) -> Any:
-    if not values.dtype.hasobject:
-        return 0
-    element = element_type(values)
-    return element() if isinstance(element, type) else None
+def blank(element: Any) -> Any:
+    """The padding for a `Spec.dtype`."""
+    if isinstance(element, type):
+        return element()
+    return None if element.hasobject else 0
 
 
 def _one_a_slot(values: np.ndarray, counts: np.ndarray, slots: np.ndarray, fill: Any) -> np.ndarray:

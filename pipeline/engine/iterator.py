@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from pipeline.engine.block import BLOCK_BYTES, START, Block, Counts, Position, split_blocks
 from pipeline.engine.stage import Request, Stage
 from pipeline.engine.state import load_state, recipe_of, save_state
-from pipeline.engine.table import EMPTY, Columns
+from pipeline.engine.table import EMPTY, Columns, Table
 from pipeline.engine.threads import Stopped, Workers, default_threads
 
 _GATHER_BYTES = 4 * BLOCK_BYTES
@@ -43,10 +43,14 @@ def gathered_blocks(
         return max(size / _READY_BYTES, 1 / _READY_BLOCKS)
 
     def gather(block: Block) -> Block:
-        table = block.table
-        return block._replace(table=table.owned() if isinstance(table, Columns) else table.gather())
+        return block._replace(table=handed_over(block.table))
 
     return workers.map_ahead(gather, planned(), "gather", share)
+
+
+def handed_over(table: Table) -> Columns:
+    """The table in arrays that share nothing with a source's."""
+    return table.owned() if isinstance(table, Columns) else table.gather()
 
 
 def start_workers(ahead: ReadAhead) -> Workers:
@@ -95,7 +99,7 @@ class DatasetIterator:
         finally:
             seconds = self._workers.seconds
             seconds["waiting"] = seconds.get("waiting", 0) + perf_counter() - started
-        self._block, self._delivered, self._rows = block, 0, block.table.gather().rows()
+        self._block, self._delivered, self._rows = block, 0, self._stage.outputs(block.table)
         self._counts.update(block.counts)
 
     def _start(self) -> None:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from types import MappingProxyType
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -34,6 +35,7 @@ class Request(NamedTuple):
     order_epoch: int = 0  # The pass, as shuffling sees it. `take` and `skip` hold it at 0.
     shuffle_seed: int | None = None  # Asks the source to permute its chunks. A hint.
     chunks: range | None = None  # Asks for these of `Stage.chunks` only. Binding.
+    sharded: bool = False  # A later `shard` divides this output among processes.
 
     def in_order(self) -> Request:
         return self._replace(shuffle_seed=None)
@@ -108,6 +110,23 @@ class Stage(ABC):
         """The source's chunks, if the output is just that of each chunk in turn."""
         return None
 
+    def slice(self, start: int, stop: int) -> Table | None:
+        """The outputs in a range that lies within `length`, if they can be reached directly."""
+        return None
+
+    def present(self, row: dict[str, Any]) -> Any:
+        """An output, or a spec, in the form that users see. Inside, columns are always flat."""
+        return self.inputs[0].present(row) if self.inputs else row
+
+    def outputs(self, table: Table) -> Iterator[Any]:
+        """The rows of one of this stage's tables, as users see them."""
+        rows = table.gather().rows()
+        return map(self.present, rows) if self._presents else rows
+
+    @cached_property
+    def _presents(self) -> bool:
+        return any(type(stage).present is not Stage.present for stage in self.lineage())
+
     def lineage(self) -> Iterator[Stage]:
         """Every stage of the recipe, sources first and this one last."""
         for stage in self.inputs:
@@ -122,6 +141,10 @@ class Stage(ABC):
             for name, value in values.items()
             if not isinstance(value, Stage) and not callable(value)
         }
+
+    def state_parameters(self, later: Sequence[Stage]) -> dict[str, Any]:
+        """The parameters that saved state depends on, given the stages after this one."""
+        return self.parameters()
 
     def functions(self) -> list[Callable[..., Any]]:
         """The user's code that this stage runs."""
@@ -173,14 +196,8 @@ class Stage(ABC):
         if self.level != "batches" or not isinstance(table, Columns):
             return table.spec()
         # A function made these batches. If its input keeps one shape, its output is taken to.
-        fixed = any(
-            all(None not in spec.shape for spec in stage.spec().values()) for stage in self.inputs
-        )
-        arrays = {name: np.asarray(value) for name, value in next(table.rows()).items()}
-        return {
-            name: Spec(element_type(array), array.shape if fixed else (None,) * array.ndim)
-            for name, array in arrays.items()
-        }
+        fixed = any(_is_fixed(stage.spec()) for stage in self.inputs)
+        return _spec_of_batch(next(table.rows()), fixed)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -206,6 +223,17 @@ class Transform(Stage):
         return self.upstream.endless
 
 
+def _spec_of_batch(value: Any, fixed: bool) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _spec_of_batch(inner, fixed) for name, inner in value.items()}
+    array = np.asarray(value)
+    return Spec(element_type(array), array.shape if fixed else (None,) * array.ndim)
+
+
+def _is_fixed(spec: Any) -> bool:
+    return all(map(_is_fixed, spec.values())) if isinstance(spec, dict) else None not in spec.shape
+
+
 class _IdleWatch:
     """Turns an endless search for an example that passes the filters into an error."""
 
@@ -220,8 +248,11 @@ class _IdleWatch:
         self._filtered.update(filtered_counts(block.counts))
         # A random filter on a tiny input may leave many passes empty by chance.
         if self._passes >= 1000 or (self._passes >= 3 and self._filtered.total() > 1_000_000):
-            reasons = ", ".join(self._filtered) or self._stage.name
-            raise DataError(f"every example of an endless dataset is filtered out ({reasons})")
+            cause = f": every example is filtered out ({', '.join(self._filtered)})"
+            raise DataError(
+                f"{self._stage.name} gets nothing from pass after pass of an endless dataset"
+                + (cause if self._filtered else "")
+            )
 
 
 def filtered_counts(counts: Counts) -> dict[str, int]:

@@ -13,7 +13,11 @@ STATE_VERSION = 1
 
 def recipe_of(stage: Stage) -> list[str]:
     """Each stage's name, with a digest of its parameters."""
-    return [f"{each.name}:{_digest(each.parameters())}" for each in stage.lineage()]
+    stages = list(stage.lineage())
+    return [
+        f"{each.name}:{_digest(each.state_parameters(stages[i + 1 :]))}"
+        for i, each in enumerate(stages)
+    ]
 
 
 def _digest(parameters: dict[str, Any]) -> str:

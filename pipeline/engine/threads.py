@@ -38,7 +38,7 @@ class Stopped(BaseException):
 class _Task(Generic[U]):
     def __init__(self, call: Callable[[], U]) -> None:
         self.call: Callable[[], U] | None = call
-        self._outcome: tuple[Any, BaseException | None] = (None, Stopped())
+        self._outcome: tuple[Any, BaseException | type[Stopped] | None] = (None, Stopped)
         self._running = threading.Lock()
         self._running.acquire()
 
@@ -47,6 +47,8 @@ class _Task(Generic[U]):
         try:
             if call:
                 self._outcome = (call(), None)
+        except Stopped:
+            pass  # Kept, its traceback would keep every block in these frames.
         except BaseException as error:
             self._outcome = (None, error)
         self._running.release()

@@ -65,5 +65,14 @@ class Arrays(SeekableSource):
         columns = {name: column[index] for name, column in self.columns.items()}
         return Piece(Columns(columns, make_keys(np.repeat(chunks, sizes), rows)))
 
+    def slice(self, start: int, stop: int) -> Columns:
+        rows = np.arange(start, stop)
+        columns = {name: column[start:stop] for name, column in self.columns.items()}
+        return Columns(columns, make_keys(rows // self._chunk_rows, rows))
+
+    def count_rows(self, chunks: range) -> int:
+        missing = -self.length % self._chunk_rows if self.num_chunks - 1 in chunks else 0
+        return len(chunks) * self._chunk_rows - missing
+
     def locate(self, key: np.ndarray) -> str:
         return f"from_arrays, example {key[PLACE]}"

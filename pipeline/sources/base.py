@@ -45,6 +45,10 @@ class Source(Stage):
     def chunks(self) -> range:
         return range(self.num_chunks)
 
+    def count_rows(self, chunks: range) -> int | None:
+        """How many examples these chunks hold, if that is known without reading them."""
+        return None
+
     def chunk_order(self, request: Request, done: int) -> Iterator[np.ndarray]:
         """The chunks to read after the first `done`, some thousands at a time."""
         chunks = self.chunks if request.chunks is None else request.chunks

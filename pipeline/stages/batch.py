@@ -47,6 +47,7 @@ class Batching(Transform):
             members,
             counts,
             limits if self.pad_remainder else counts,
+            limits=limits if self.name == "bucket" else None,
             segments=self.upstream.level == "examples",
             masked=self.pad_remainder,
             fixed_height=fixed_height,
@@ -55,7 +56,7 @@ class Batching(Transform):
         kept = np.flatnonzero((counts == limits) | (not self.drop_remainder))
         if len(kept) == len(counts):
             return batches, kept, 0
-        sizes = batches.totals(members.counts) if isinstance(members, Packed) else counts
+        sizes = batches.example_counts()
         return batches.take(kept), kept, int(sizes.sum() - sizes[kept].sum())
 
 
@@ -70,6 +71,15 @@ class Batch(Batching):
         if rows is None:
             return None
         return rows // self.size if self.drop_remainder else -(-rows // self.size)
+
+    def slice(self, start: int, stop: int) -> Table | None:
+        end = min(stop * self.size, self.upstream.length or 0)
+        members = self.upstream.slice(start * self.size, end)
+        if members is None:
+            return None
+        limits = np.full(stop - start, self.size)
+        counts = np.minimum(limits, end - self.size * np.arange(start, stop))
+        return self.batches(members, counts, limits, fixed_height=False)[0]
 
     def steps(self, request: Request, state: Any) -> Steps:
         fixed_height = self.drop_remainder or self.pad_remainder or self.endless

@@ -64,7 +64,7 @@ class _PerRow(_Calling):
 
     def _call_all(self, table: Columns, workers: Workers) -> tuple[list[Any], Exception | None]:
         """The results up to the first error, and that error."""
-        rows, function = list(table.owned().rows()), self.function
+        rows, function = list(self.upstream.outputs(table.owned())), self.function
         seeds = None if self.seed is None else self.row_seeds(self.seed, table).tolist()
 
         def call(part: range) -> tuple[list[Any], Exception | None]:

@@ -29,7 +29,7 @@ def _in_key_order(stage: Stage) -> bool:
     return False
 
 
-def _same_rows(stage: Stage) -> Stage:
+def same_rows(stage: Stage) -> Stage:
     """The earliest stage with the same rows, which is the cheapest place to count them."""
     while isinstance(stage, Transform) and getattr(stage, "keeps_rows", False):
         stage = stage.upstream
@@ -67,7 +67,7 @@ class Enumerate(Transform):
 
     def _first_rows(self, request: Request, chunks: range) -> np.ndarray:
         """The number of rows before each chunk. It costs one reading of the source."""
-        stage = _same_rows(self.upstream)
+        stage = same_rows(self.upstream)
         varies = any(isinstance(s, Filter) and s.seed is not None for s in stage.lineage())
         epoch = request.epoch if varies else 0
         if (counted := self._counted.get(epoch)) is None:
@@ -161,7 +161,7 @@ class _Cut(Transform):
 
     def _key_at_cut(self, request: Request) -> tuple[int, int]:
         left = self.count
-        with closing(_same_rows(self.upstream).open(request.in_order())) as blocks:
+        with closing(same_rows(self.upstream).open(request.in_order())) as blocks:
             for block in blocks:
                 if left < len(block.table):
                     key = block.table.keys[left]
@@ -227,7 +227,7 @@ class Repeat(Transform):
             if empty:
                 return
             done, position = done + 1, None
-            yield Step(EMPTY, (done, None), ends_pass=True)
+            yield Step(EMPTY, (done, None), {"passes": 1}, ends_pass=True)
 
 
 def _nested_pass(outer: int, inner: int) -> int:

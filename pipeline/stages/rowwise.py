@@ -9,7 +9,7 @@ from typing import Any
 from pipeline.engine.block import NO_COUNTS, Block, Counts, Cursor, Step, Steps, split_blocks
 from pipeline.engine.checks import need_columns
 from pipeline.engine.stage import Kinds, Request, Transform
-from pipeline.engine.table import Columns
+from pipeline.engine.table import Columns, Table
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -37,6 +37,10 @@ class RowWise(Transform):
     def own_threads(self) -> int | None:
         """None to run on the shared threads, 0 to run serially, or threads of its own."""
         return None
+
+    def slice(self, start: int, stop: int) -> Table | None:
+        table = self.upstream.slice(start, stop) if self.keeps_rows else None
+        return None if table is None else self.apply(table.gather())[0]
 
     def sized(self, blocks: Cursor) -> Iterable[Block]:
         """The blocks, in the size that suits `apply`."""

@@ -49,3 +49,16 @@ def test_a_shuffle_after_batching_keeps_each_batch_whole():
 def test_wrong_sizes(size):
     with pytest.raises((TypeError, ValueError), match="batch size"):
         NUMBERS.batch(size)
+
+
+def test_indexing():
+    batches = NUMBERS.rename(x="y").batch(2)
+    assert (NUMBERS[3], batches[1]["y"].tolist(), batches[-1]["y"].tolist()) == (
+        {"x": 3},
+        [2, 3],
+        [4],
+    )
+    with pytest.raises(IndexError):
+        batches[3]
+    with pytest.raises(TypeError, match="only be read in order"):
+        NUMBERS.shuffle()[0]

@@ -1,0 +1,110 @@
+"""Rounds: a batch for every rank, all of one shape."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from pipeline.columns import Ragged
+from pipeline.engine.groups import EXAMPLE_MASK, SEGMENT_IDS, SEGMENT_POS, Batches, Groups, blank
+from pipeline.engine.table import Columns, Table, join_tables
+from pipeline.engine.values import Column, element_type, object_column
+
+
+def filled(table: Table, rows: int) -> Table:
+    """Packed rows or planned batches, followed by ones of padding alone up to `rows`."""
+    missing = rows - len(table)
+    if not missing:
+        return table
+    if not isinstance(table, Groups):
+        last = table.gather().take(np.full(missing, len(table) - 1))
+        columns = {name: _blank_column(column) for name, column in last.columns.items()}
+        return join_tables([table, Columns(columns, last.keys)])
+    # The fillers take the shape of the last row, and none of its members.
+    longer = table.take(np.minimum(np.arange(rows), len(table) - 1))
+    return replace(longer, members=table.members, counts=np.pad(table.counts, (0, missing)))
+
+
+def _blank_column(column: Column) -> Column:
+    if isinstance(column, Ragged):
+        return column.from_spans(column.buffer, column.starts, np.zeros_like(column.lengths))
+    return np.full_like(column, blank(column.dtype))
+
+
+def of_one_shape(batches: Batches, ranks: int) -> Batches:
+    """Pads each `ranks` consecutive batches to the shape of their largest."""
+
+    def largest(sizes: np.ndarray) -> np.ndarray:
+        return np.repeat(sizes.reshape(-1, ranks).max(axis=1), ranks)
+
+    widths = {name: largest(width) for name, width in batches.widths.items()}
+    return replace(batches, heights=largest(batches.heights), widths=widths)
+
+
+def regrouped(batches: Batches, ranks: int) -> Batches:
+    """Bucketed batches in an order in which each `ranks` consecutive ones fit one bucket.
+
+    Padding a tall batch and a wide one to one shape would break the token budget. So batches go
+    with their like, and the examples of those left over are batched anew, longest first.
+    """
+    limits = batches.heights if batches.limits is None else batches.limits
+    width = sum(batches.widths.values(), np.zeros_like(limits))
+    order = np.lexsort((-width, limits))
+    classes = np.split(order, np.flatnonzero(np.diff(limits[order])) + 1)
+    rounds = np.concatenate([alike[: len(alike) // ranks * ranks] for alike in classes])
+    by_round = rounds.reshape(-1, ranks)
+    whole = batches.take(by_round[np.argsort(by_round.max(axis=1))].reshape(-1))
+    left = np.setdiff1d(order, rounds)
+    if not len(left):
+        return whole
+    left = left[np.lexsort((-width[left], limits[left]))]
+    rest, tallest = batches.take(left), int(batches.heights.max())
+    origin = np.repeat(np.arange(len(rest)), rest.counts)  # The old batch of each example.
+    counts: list[int] = []
+    heights: list[int] = []
+    done = 0
+    while done < len(origin):
+        height = min(int(limits[left[origin[done]]]), tallest)
+        taken = min(height * ranks, len(origin) - done)
+        counts += [min(height, taken - start) for start in range(0, taken, height)]
+        heights += [height] * (len(counts) - len(heights))
+        done += taken
+    anew = replace(
+        rest, counts=np.array(counts), heights=np.array(heights), limits=np.array(heights)
+    )
+    widths = {name: anew.longest(each[origin]) for name, each in rest.widths.items()}
+    joined = join_tables([whole, replace(anew, widths=widths)])
+    return joined if isinstance(joined, Batches) else batches
+
+
+def padded_batch(round_: Columns, index: int) -> Columns:
+    """Batch `index` of a round that is arrays already; past its end, a batch of padding."""
+    batches = list(round_.rows())
+    names = batches[0].keys()
+    marked = {
+        name + suffix
+        for name in names
+        if name + SEGMENT_IDS in names
+        for suffix in ("", SEGMENT_IDS, SEGMENT_POS)
+    }
+    if EXAMPLE_MASK not in names and names - marked:
+        for batch in batches:
+            height = max((np.shape(value)[:1] for value in batch.values()), default=())
+            batch[EXAMPLE_MASK] = np.ones(height, bool)
+    own = min(index, len(batches) - 1)
+    batch = _padded(batches, batches[own], real=own == index)
+    keys = round_.keys[own : own + 1]
+    return Columns({name: object_column([value]) for name, value in batch.items()}, keys)
+
+
+def _padded(alike: list[Any], own: Any, *, real: bool) -> Any:
+    if isinstance(own, dict):
+        return {name: _padded([each[name] for each in alike], own[name], real=real) for name in own}
+    array = np.asarray(own)
+    shape = np.max([np.shape(each) for each in alike], axis=0).astype(int)
+    if real and array.shape == tuple(shape):
+        return own
+    padded = np.full(shape, blank(element_type(array)), array.dtype)
+    if real:
+        padded[tuple(map(slice, array.shape))] = array
+    return padded

@@ -1,0 +1,227 @@
+"""Sharding: dividing the reading, or dealing out the rows or batches of one global plan."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from pipeline.engine.block import START, Block, Cursor, Position, Step, Steps, add_counts
+from pipeline.engine.groups import Batches, Groups
+from pipeline.engine.stage import Request, Stage, Transform
+from pipeline.engine.table import EMPTY, Table
+from pipeline.engine.windows import WindowReader
+from pipeline.sources.base import SequentialSource, Source
+from pipeline.stages.functions import Map
+from pipeline.stages.positions import Repeat, Skip, Take, same_rows
+from pipeline.stages.rounds import filled, of_one_shape, padded_batch, regrouped
+from pipeline.stages.rowwise import RowWise
+
+_EVEN_CHUNKS = 16  # With this many chunks each, parts are about equal.
+_REGROUPED_ROUNDS = 16  # Bucketed batches are regrouped among at least this many rounds.
+
+
+def shard_of(stage: Stage, num_shards: int, index: int, drop_remainder: bool = False) -> Stage:
+    kind = ShardBatches if stage.level == "batches" else ShardRows
+    return before_row_work(stage, lambda above: kind(above, num_shards, index, drop_remainder))
+
+
+def before_row_work(stage: Stage, choose: Callable[[Stage], Stage]) -> Stage:
+    """Puts a stage that chooses batches or packed rows in front of the functions that follow
+    the batching, so that those run on the chosen ones alone."""
+    functions: list[Transform] = []
+    orderings: list[Transform] = []
+    while isinstance(stage, Transform) and stage.upstream.level == stage.level != "examples":
+        if isinstance(stage, Map | RowWise) and stage.keeps_rows:
+            functions.append(stage)
+        elif isinstance(stage, Repeat | Skip | Take):
+            orderings.append(stage)
+        else:
+            break
+        stage = stage.upstream
+    for each in reversed(orderings):
+        stage = replace(each, upstream=stage)
+    stage = choose(stage)
+    for each in reversed(functions):
+        stage = replace(each, upstream=stage)
+    return stage
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Shard(Transform):
+    name = "shard"
+    num_shards: int
+    index: int
+    drop_remainder: bool = False
+
+    @property
+    def length(self) -> int | None:
+        rows = self.upstream.length
+        if rows is None:
+            return None
+        return rows // self.num_shards if self.drop_remainder else -(-rows // self.num_shards)
+
+    def _reader(self, request: Request, position: Position) -> WindowReader:
+        # Every rank must see the same stream, whatever seed a later shuffle of its own has.
+        request = request.in_order()._replace(sharded=True)
+        return WindowReader(
+            self.upstream, request, position, across_passes=self.level != "examples"
+        )
+
+    def _whole_rounds(self, reader: WindowReader) -> Block:
+        held = reader.fill(self.num_shards)
+        rounds = max(1, reader.rows_in_first_block // self.num_shards)
+        return reader.take(min(held, rounds * self.num_shards))
+
+    def _without_remainder(self, table: Table) -> tuple[Table, dict[str, int]]:
+        kept = len(table) - len(table) % self.num_shards
+        if not self.drop_remainder or kept == len(table):
+            return table, {}
+        rest = table.take(slice(kept, None))
+        dropped = int(rest.example_counts().sum()) if isinstance(rest, Groups) else len(rest)
+        return table.take(slice(0, kept)), {"filtered/shard_remainder": dropped}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ShardRows(_Shard):
+    """Divides a source's chunks where that is even, and otherwise deals out rows in turn."""
+
+    @property
+    def chunks(self) -> range | None:
+        chunks = self.upstream.chunks
+        if chunks is None or self.level != "examples" or self.drop_remainder:
+            return None
+        streams = isinstance(next(self.lineage()), SequentialSource)
+        even = len(chunks) >= _EVEN_CHUNKS * self.num_shards or (
+            streams and len(chunks) % self.num_shards == 0
+        )
+        return chunks[self.index :: self.num_shards] if even else None
+
+    @property
+    def length(self) -> int | None:
+        if (chunks := self.chunks) is not None:
+            source = same_rows(self.upstream)
+            return source.count_rows(chunks) if isinstance(source, Source) else None
+        if self.level != "examples" or self.drop_remainder or self.upstream.length is None:
+            return super().length
+        return len(range(self.index, self.upstream.length, self.num_shards))
+
+    def state_parameters(self, later: Sequence[Stage]) -> dict[str, Any]:
+        return self.parameters() if later or self.chunks is not None else {}
+
+    def open(self, request: Request, position: Position | None = None) -> Cursor:
+        state, delivered = position or START
+        if state is not None and self.chunks is None:
+            # Each row delivered stands for a round of as many as there were shards then.
+            (above, skip), shards = state
+            position = (((above, skip + delivered * shards), self.num_shards), 0)
+        return super().open(request, position)
+
+    def steps(self, request: Request, state: Any) -> Steps:
+        if self.chunks is not None:
+            chunks = self.chunks if request.chunks is None else request.chunks
+            request = request._replace(chunks=chunks, sharded=True)
+            with closing(self.upstream.open(request, state)) as blocks:
+                yield from (block.step(block.table) for block in blocks)
+            return
+        position, _ = state or (START, None)
+        yield Step(EMPTY, (position, self.num_shards))
+        with self._reader(request, position) as reader:
+            while reader.more():
+                block = self._whole_rounds(reader)
+                table, dropped = self._without_remainder(block.table)
+                if self.level == "rows":
+                    table = filled(table, len(table) + -len(table) % self.num_shards)
+                own = table.take(np.arange(self.index, len(table), self.num_shards))
+                yield block.step(own, dropped)._replace(state=(block.end, self.num_shards))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ShardBatches(_Shard):
+    """Deals out batches in rounds. Every round is a step with a state that all ranks share:
+    where its window starts, and how many rounds of how many ranks have been dealt from that."""
+
+    @property
+    def _bucketed(self) -> bool:
+        return any(stage.name == "bucket" for stage in self.lineage())
+
+    @property
+    def length(self) -> int | None:
+        return None if self._bucketed else super().length
+
+    def state_parameters(self, later: Sequence[Stage]) -> dict[str, Any]:
+        stepwise = all(same_rows(s) is not s or isinstance(s, Repeat | Take) for s in later)
+        return {} if stepwise else self.parameters()
+
+    def steps(self, request: Request, state: Any) -> Steps:
+        position, size, history = state or (START, 0, ())
+        with self._reader(request, position) as reader:
+            while reader.more():
+                if size:
+                    block = reader.take(min(size, reader.fill(size)))._replace(counts={})
+                elif self._bucketed:
+                    block = reader.take(reader.fill(_REGROUPED_ROUNDS * self.num_shards))
+                else:
+                    block = self._whole_rounds(reader)
+                yield from self._deal(block, list(history))
+                size, history = 0, ()
+
+    def _in_rounds(self, table: Table, ranks: int) -> Table:
+        if isinstance(table, Batches) and table.limits is not None and len(table):
+            return regrouped(table, ranks)
+        return table
+
+    def _deal(self, block: Block, history: list[tuple[int, int]]) -> Iterator[Step]:
+        ranks, table, counts = self.num_shards, block.table, block.counts
+        done = history.pop()[1] if history and history[-1][0] == ranks else 0
+        for earlier_ranks, rounds in history:
+            table = self._in_rounds(table, earlier_ranks).take(slice(earlier_ranks * rounds, None))
+        table, dropped = self._without_remainder(self._in_rounds(table, ranks))
+        rounds = -(-len(table) // ranks)
+        for number, batch in enumerate(self._own_batches(table, done, rounds), done + 1):
+            if number == rounds:
+                yield Step(batch, (block.end, 0, ()), add_counts(counts, dropped))
+                return
+            yield Step(batch, (block.start, len(block.table), (*history, (ranks, number))), counts)
+            counts = {}
+        yield Step(EMPTY, (block.end, 0, ()), add_counts(counts, dropped))
+
+    def _own_batches(self, table: Table, first: int, rounds: int) -> Iterator[Table]:
+        ranks = self.num_shards
+        if not isinstance(table, Batches):
+            for start in range(first * ranks, rounds * ranks, ranks):
+                yield padded_batch(table.gather().take(slice(start, start + ranks)), self.index)
+        elif rounds and isinstance(whole := filled(table, rounds * ranks), Batches):
+            never_padded = (
+                whole.fixed_height
+                and whole.limits is None
+                and (self.drop_remainder or self.endless)
+            )
+            own = of_one_shape(whole, ranks).take(slice(self.index, None, ranks))
+            own = replace(own, masked=own.masked or not never_padded)
+            yield from (own.take(slice(step, step + 1)) for step in range(first, rounds))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Stride(Transform):
+    """Every `count`-th output from `index` on, as it is. Taking turns restores the order."""
+
+    name = "stride"
+    count: int
+    index: int
+
+    @property
+    def length(self) -> int | None:
+        rows = self.upstream.length
+        return None if rows is None else len(range(self.index, rows, self.count))
+
+    def steps(self, request: Request, state: Any) -> Steps:
+        position, wait = state or (START, self.index)
+        with closing(
+            self.upstream.open(request.in_order()._replace(sharded=True), position)
+        ) as blocks:
+            for block in blocks:
+                own = block.table.take(np.arange(wait, len(block.table), self.count))
+                wait = (wait - len(block.table)) % self.count
+                yield block.step(own)._replace(state=(block.end, wait))
