@@ -15,11 +15,11 @@ from pipeline.columns.hashing import scramble
 from pipeline.columns.spans import span_indices
 from pipeline.errors import DataError
 from pipeline.tokenizers.lazy import lazy
-from pipeline.tokenizers.rows import Room, slices_of_size
+from pipeline.tokenizers.rows import Room, rows_ended_by, slices_of_size
 
 Texts = Iterable[str] | Bytes
 # Enough text to hide the cost of a call into NumPy, and little enough to stay in the CPU's cache.
-_PART_BYTES = 1 << 20
+_PART_BYTES = 2 << 20
 
 
 class Tokenizer(ABC):
@@ -56,7 +56,8 @@ class Tokenizer(ABC):
 
         def encode_part(part: slice) -> Ragged:
             own_keys = None if keys is None else keys[part]
-            return self.encode_column(self._as_text(rows[part]), keys=own_keys)
+            ids = self.encode_column(self._as_text(rows[part]), keys=own_keys)
+            return Ragged(ids.values, ids.offsets)
 
         threads = min(len(parts), usable_cpus()) if self.thread_safe else 1
         if threads == 1:
@@ -78,7 +79,7 @@ class Tokenizer(ABC):
         room = Room(int(bos), int(eos))
         if self.samples:
             keys = scramble(self._next_keys(len(texts)) if keys is None else keys, self.seed)
-        parts = slices_of_size(texts.lengths, 2 * _PART_BYTES)
+        parts = slices_of_size(texts.lengths, _PART_BYTES + _PART_BYTES // 2)
         encoded = [
             self._sample(texts[part], room, keys[part])
             if self.samples and keys is not None
@@ -86,10 +87,7 @@ class Tokenizer(ABC):
             for part in parts
         ]
         ids = encoded[0] if len(encoded) == 1 else Ragged.concatenate(encoded)
-        if bos:
-            ids.buffer[ids.starts] = self.bos_id
-        if eos:
-            ids.buffer[ids.starts + ids.lengths - 1] = self.eos_id
+        room.fill(ids, self.bos_id, self.eos_id)
         return ids
 
     def decode(self, ids: ArrayLike) -> str:
@@ -228,9 +226,11 @@ class Tokenizer(ABC):
         if isinstance(rows, Text):
             return rows
         try:
-            return Text.from_rows(map(str.encode, rows))
+            encoded = list(map(str.encode, rows))
         except (TypeError, UnicodeError):
-            return Text.from_rows(map(utf8_of, rows))
+            encoded = list(map(utf8_of, rows))
+        joined = rows_ended_by(b"\xff".join([*encoded, b""]), 0xFF)  # UTF-8 has no such byte.
+        return Text.from_spans(joined.buffer, joined.starts, joined.lengths)
 
 
 def utf8_of(text: Any) -> bytes:

@@ -10,7 +10,7 @@ from pipeline.columns import Bytes, Ragged, Text
 from pipeline.tokenizers.base import Tokenizer, utf8_of
 from pipeline.tokenizers.cache import WordCache
 from pipeline.tokenizers.lazy import lazy
-from pipeline.tokenizers.rows import Room, ids_from_lists, join_rows
+from pipeline.tokenizers.rows import Room, ids_from_lists
 from pipeline.tokenizers.words import split_words
 
 
@@ -32,7 +32,7 @@ class WordTokenizer(Tokenizer):
         if texts.lengths.sum() < self._least_for_cache:
             return room.around(ids_from_lists(list(map(self._encode_text, Bytes.tolist(texts)))))
         words = split_words(texts, self._separators)
-        return room.around(join_rows(self._look_up(words.spans), words.borders))
+        return words.join(self._look_up(words.spans), room)[0]
 
     def _look_up(self, words: Bytes) -> Ragged:
         return self._cache.look_up(words, lambda new: (self._encode_words(new), None))[0]

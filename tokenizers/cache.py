@@ -67,8 +67,7 @@ class WordCache:
                         self._store = _Store(self._capacity)
             for miss, part in zip(misses, parts, strict=True):
                 records.put(miss.places, part.take(miss.groups))
-        lengths = records["length"].astype(np.int64)
-        return Ragged.from_spans(pool, records["start"], lengths), records["note"]
+        return Ragged.from_spans(pool, records["start"], records["length"]), records["note"]
 
 
 class _Store:
@@ -76,7 +75,7 @@ class _Store:
 
     def __init__(self, capacity: int) -> None:
         self.tables = [_Table(width, max(int(capacity * share), 4)) for width, share in _TIERS]
-        self.pool = np.empty(capacity * _IDS_A_WORD, np.int32)
+        self.pool = np.zeros(capacity * _IDS_A_WORD, np.int32)
         self.used = 0
 
     def find(self, words: Bytes) -> tuple[np.ndarray, list[_Misses]]:
@@ -86,13 +85,13 @@ class _Store:
         misses = [_group(first, missed, keys)] if len(missed) else []
         places = np.flatnonzero(words.lengths > first.width)
         for table in wider:
-            fits = words.lengths.take(places) <= table.width
+            fits = words.lengths[places] <= table.width
             own, places = places[fits], places[~fits]
             if len(own):
                 found, missed, keys = table.find(words[own])
                 records.put(own, found)
                 if len(missed):
-                    misses.append(_group(table, own.take(missed), keys))
+                    misses.append(_group(table, own[missed], keys))
         if len(places):
             misses.append(_Misses(None, places, np.arange(len(places)), places, places))
         return records, misses
@@ -147,12 +146,12 @@ class _Table:
         unsure = np.flatnonzero(_differ(self._keys.take(entries, axis=0, mode="wrap"), keys))
         missed = []
         for step in range(1, _MOST_PROBES):
-            is_free = entries.take(unsure) == 0
+            is_free = entries[unsure] == 0
             missed.append(unsure[is_free])
             unsure = unsure[~is_free]
             if not len(unsure):
                 break
-            found = self._slots.take(slots.take(unsure) + step * step, mode="wrap")
+            found = self._slots[(slots[unsure] + step * step) & (len(self._slots) - 1)]
             entries[unsure] = found
             unsure = unsure[_differ(self._keys.take(found, axis=0), keys.take(unsure, axis=0))]
         missing = np.concatenate([*missed, unsure])
@@ -165,12 +164,12 @@ class _Table:
         entries, homes = np.arange(place.start, place.stop), self._home(keys)
         for step in range(_MOST_PROBES):
             slots = (homes + step * step) & (len(self._slots) - 1)
-            free = np.flatnonzero(self._slots.take(slots) == 0)
-            self._slots[slots.take(free)] = entries.take(free)
-            unplaced = np.flatnonzero(self._slots.take(slots) != entries)
+            free = np.flatnonzero(self._slots[slots] == 0)
+            self._slots[slots[free]] = entries[free]
+            unplaced = np.flatnonzero(self._slots[slots] != entries)
             if not len(unplaced):
                 break
-            entries, homes = entries.take(unplaced), homes.take(unplaced)
+            entries, homes = entries[unplaced], homes[unplaced]
 
     def _home(self, keys: np.ndarray) -> np.ndarray:
         return _hash(keys, self._shift)
@@ -201,7 +200,7 @@ def _group(table: _Table, places: np.ndarray, keys: np.ndarray) -> _Misses:
         slots = _hash(own, np.uint64(64 - bits))
         claims = np.empty(1 << bits, np.int32)
         claims[slots] = unsure
-        winners = claims.take(slots)
+        winners = claims[slots]
         lost = _differ(keys.take(winners, axis=0), own)
         leaders[unsure] = winners
         unsure = unsure[lost]
@@ -209,5 +208,5 @@ def _group(table: _Table, places: np.ndarray, keys: np.ndarray) -> _Misses:
     leaders[unsure] = unsure
     is_new = leaders == np.arange(len(keys))
     new = np.flatnonzero(is_new)
-    groups = (np.cumsum(is_new) - 1).take(leaders)
-    return _Misses(table, places, groups, places.take(new), keys.take(new, axis=0))
+    groups = (np.cumsum(is_new) - 1)[leaders]
+    return _Misses(table, places, groups, places[new], keys.take(new, axis=0))

@@ -27,6 +27,12 @@ class Room(NamedTuple):
         copy_spans(ids.buffer, ids.starts, values, offsets[:-1] + self.before, ids.lengths)
         return Ragged(values, offsets)
 
+    def fill(self, ids: Ragged, first: int | None, last: int | None) -> None:
+        if self.before:
+            ids.buffer[ids.starts] = first
+        if self.after:
+            ids.buffer[ids.starts + ids.lengths - 1] = last
+
 
 def spaced(texts: Bytes, filler: int, gap: int = 1, slack: int = 0) -> Bytes:
     """The rows in order in a new buffer, with `gap` filler bytes before, between and after them.
@@ -84,13 +90,12 @@ def join_rows(column: Ragged, borders: np.ndarray) -> Ragged:
     return Ragged(column.values, column.offsets[borders])
 
 
-def keep_values(column: Ragged, keep: np.ndarray) -> Ragged:
-    """`column` with only those values that a mask over `column.values` keeps."""
-    if keep.all():
+def drop_values(column: Ragged, places: np.ndarray) -> Ragged:
+    """`column` without the values at these rising places of `column.values`."""
+    if not len(places):
         return column
     offsets = column.offsets
-    dropped_before = np.searchsorted(np.flatnonzero(~keep), offsets)
-    return Ragged(column.values[keep], offsets - dropped_before)
+    return Ragged(np.delete(column.values, places), offsets - np.searchsorted(places, offsets))
 
 
 def slices_of_size(lengths: np.ndarray, size: int) -> list[slice]:

@@ -106,10 +106,10 @@ class SentencePieceTokenizer(Tokenizer):
     def _encode(self, texts: Text, room: Room) -> Ragged:
         if not self._is_worth_caching(int(texts.lengths.sum())):
             return room.around(self._by_library(Bytes.tolist(texts)))
-        ids, left = self._words.encode(texts)
+        ids, left = self._words.encode(texts, room)
         if len(left):
-            ids = replace_rows(ids, left, self._by_library(Bytes.tolist(texts[left])))
-        return room.around(ids)
+            ids = replace_rows(ids, left, room.around(self._by_library(Bytes.tolist(texts[left]))))
+        return ids
 
     def _is_worth_caching(self, size: int) -> bool:
         if size < _LEAST_FOR_CACHE:

@@ -12,7 +12,7 @@ from pipeline.columns.spans import span_indices
 from pipeline.tokenizers.merging import Merger
 from pipeline.tokenizers.rows import (
     join_rows,
-    keep_values,
+    drop_values,
     replace_rows,
     rows_holding,
     spaced,
@@ -73,11 +73,10 @@ def merge_unknowns(ids: Ragged, unknown_id: int | None) -> Ragged:
     """Makes one id of each run of unknown characters in a row, as the library does."""
     if unknown_id is None:
         return ids
-    is_unknown = ids.values == unknown_id
-    is_repeat = np.zeros(len(is_unknown) + 1, bool)
-    np.logical_and(is_unknown[1:], is_unknown[:-1], out=is_repeat[1:-1])
-    is_repeat[ids.offsets] = False
-    return keep_values(ids, ~is_repeat[:-1])
+    unknown = np.flatnonzero(ids.values == unknown_id)
+    repeats = unknown[1:][np.diff(unknown) == 1]
+    offsets = ids.offsets
+    return drop_values(ids, repeats[offsets[np.searchsorted(offsets, repeats)] != repeats])
 
 
 def _cut(rows: Bytes, positions: np.ndarray) -> tuple[Bytes, np.ndarray]:

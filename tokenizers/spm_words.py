@@ -14,9 +14,10 @@ import numpy as np
 from pipeline.columns import Bytes, Ragged, Text
 from pipeline.columns.spans import span_indices
 from pipeline.tokenizers.cache import WordCache
-from pipeline.tokenizers.rows import rows_ended_by, rows_holding, spaced
+from pipeline.tokenizers.rows import Room, rows_ended_by, rows_holding, spaced
 from pipeline.tokenizers.spm_model import WHITESPACE, SpmModel
 from pipeline.tokenizers.spm_search import Bpe, merge_unknowns
+from pipeline.tokenizers.trie import NO_ID
 from pipeline.tokenizers.unigram import Unigram
 from pipeline.tokenizers.words import LONGEST_KEY, Words, split_words
 
@@ -40,31 +41,28 @@ class SpmWords:
         plain = library.normalize(b"a a")
         self._separators = bytes(b for b in WHITESPACE if library.normalize(b"a%ca" % b) == plain)
 
-    def encode(self, texts: Text) -> tuple[Ragged, np.ndarray]:
-        """The ids of each row, and the rows for which they are not to be trusted."""
+    def encode(self, texts: Text, room: Room) -> tuple[Ragged, np.ndarray]:
+        """The ids of each row, with room, and the rows for which they are not to be trusted."""
         words = split_words(texts, self._separators, keep_runs=self._model.keeps_whitespace)
         is_left = np.zeros(len(texts), bool)
         self._leave_long_words(words, texts.lengths, is_left)
         word_ids, tolerances = self._cache.look_up(words.spans, self._encode_words)
-        word_ids = word_ids.copy()
-        offsets = word_ids.offsets
-        ids = Ragged(word_ids.buffer, offsets[words.borders])
+        ids, offsets = words.join(word_ids, room)
+        room.fill(ids, NO_ID, NO_ID)
 
         # No total exceeds the worst score times the number of ids, which clears nearly all words.
-        doubtful = np.flatnonzero(tolerances < self._worst_score * (ids.lengths.max() + 1))
+        doubtful = np.flatnonzero(tolerances < np.float32(self._worst_score * ids.lengths.max()))
         rows, tolerances = words.rows_of(doubtful), tolerances[doubtful]
         stays = tolerances < self._worst_score * (offsets[doubtful] - ids.starts[rows])
-        is_left[rows[stays & ((tolerances == _IRREGULAR) | (texts.lengths[rows] < _LONG_ROW))]] = (
-            True
-        )
+        is_cheap = (tolerances == _IRREGULAR) | (texts.lengths[rows] < _LONG_ROW)
+        is_left[rows[stays & is_cheap]] = True
         stays &= ~is_left[rows]
         if stays.any():
-            doubtful, rows = doubtful[stays], rows[stays]
-            is_left[
-                self._decide_again(
-                    words.spans[doubtful], word_ids[doubtful], tolerances[stays], ids, rows
-                )
-            ] = True
+            doubtful, rows, tolerances = doubtful[stays], rows[stays], tolerances[stays]
+            shifted = ids.buffer[room.before :]
+            cached = Ragged.from_spans(shifted, offsets[doubtful], word_ids.lengths[doubtful])
+            failed = self._decide_again(words.spans[doubtful], cached, tolerances, ids.starts[rows])
+            is_left[rows[failed]] = True
         return merge_unknowns(ids, self._model.unknown_id), np.flatnonzero(is_left)
 
     @staticmethod
@@ -103,21 +101,20 @@ class SpmWords:
         return normalized, is_irregular
 
     def _decide_again(
-        self, words: Bytes, cached: Ragged, tolerances: np.ndarray, ids: Ragged, rows: np.ndarray
+        self, words: Bytes, cached: Ragged, tolerances: np.ndarray, row_starts: np.ndarray
     ) -> np.ndarray:
-        """Corrects `cached`, a part of `ids`, in place. Returns the rows where that fails."""
+        """Corrects the ids of words where they lie in their rows. Says for which that failed."""
         assert isinstance(self._search, Unigram)
-        scores = self._model.score_of_id
-        totals = np.zeros(len(ids.buffer) + 1, np.float32)
-        lasts = np.flatnonzero(np.diff(rows, append=-1))
-        ends = cached.starts + cached.lengths
-        for start, end in zip(ids.starts[rows[lasts]].tolist(), ends[lasts].tolist(), strict=True):
-            np.add.accumulate(scores.take(ids.buffer[start:end]), out=totals[start + 1 : end + 1])
-        before, after = totals[cached.starts], totals[ends]
-        before[cached.starts == ids.starts[rows]] = 0
-        may_restart = np.abs(before) > _RESTART - 4 * LONGEST_KEY * self._worst_score
-        failed = rows[may_restart].tolist()
-        unsafe = np.flatnonzero((tolerances < np.abs(before)) & ~np.isin(rows, failed))
+        scores, ids, ends = self._model.score_of_id, cached.buffer, cached.starts + cached.lengths
+        totals = np.empty(len(ids), np.float32)
+        lasts = np.flatnonzero(np.diff(row_starts, append=-1))
+        for start, end in zip(row_starts[lasts].tolist(), ends[lasts].tolist(), strict=True):
+            np.add.accumulate(scores.take(ids[start:end]), out=totals[start:end])
+        before, after = totals[cached.starts - 1], totals[ends - 1]
+        failed = np.abs(before) > _RESTART - 4 * LONGEST_KEY * self._worst_score
+        unsafe = np.flatnonzero(
+            (tolerances < np.abs(before)) & ~np.isin(row_starts, row_starts[failed])
+        )
         if len(unsafe):
             decided = self._search.best(self._normalize(words[unsafe])[0], before[unsafe])[0]
             for word in np.flatnonzero(_differ(decided, cached[unsafe])):
@@ -127,8 +124,8 @@ class SpmWords:
                 if len(new) == cached.lengths[place] and total == after[place]:
                     cached[place][:] = new
                 else:
-                    failed.append(rows[place])
-        return np.array(failed, np.intp)
+                    failed[place] = True
+        return failed
 
 
 def _differ(rows: Ragged, others: Ragged) -> np.ndarray:

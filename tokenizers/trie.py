@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
 from pipeline.columns import Bytes, Ragged
 from pipeline.columns.spans import offsets_of
-from pipeline.tokenizers.rows import keep_values, longest_first, slices_of_size
+from pipeline.tokenizers.rows import drop_values, longest_first, slices_of_size
 
 #: In a table of ids for bytes: this byte gives no id.
 NO_ID = -1
@@ -78,26 +79,32 @@ class PieceTrie:
         self._first_numbers = np.where(singles, singles, np.arange(1, 257, dtype=np.int32))
 
     def _children(self, nodes: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        slots = np.add(self._bases.take(nodes, mode="wrap"), labels, dtype=np.intp)
-        slots *= self._parents.take(slots, mode="wrap") == nodes
+        slots = np.add(self._bases[nodes], labels, dtype=np.intp)
+        slots *= self._parents[slots] == nodes
         return slots
 
-    def matches(self, data: np.ndarray, positions: np.ndarray) -> np.ndarray:
-        """Entry [n - 1, i] is the match of n bytes that starts, or ends, at `positions[i]`."""
-        labels = data.take(positions).astype(np.intp)
-        nodes = self._first_nodes.take(labels)
+    def walk(self, data: np.ndarray, positions: np.ndarray) -> Iterator[tuple[Any, np.ndarray]]:
+        """For each length from 1, an index into `positions`, and the matches that start (or end)
+        at those. No other position has a match that long.
+        """
+        labels = data[positions].astype(np.intp)
+        nodes = self._first_nodes[labels]
         walkers: np.ndarray | slice = slice(None)
-        levels = [(walkers, self._first_numbers.take(labels))]
+        yield walkers, self._first_numbers[labels]
+        depth = 1
         while alive := np.count_nonzero(is_alive := nodes != 0):
             if alive < 0.6 * len(nodes):  # Until then, dead walkers cost less than removing them.
-                kept = np.flatnonzero(is_alive)
-                walkers = kept if isinstance(walkers, slice) else walkers.take(kept)
-                nodes, positions = nodes.take(kept), positions.take(kept)
-            nodes = self._children(
-                nodes, data.take(positions + len(levels) * self._step, mode="wrap")
-            )
-            levels.append((walkers, self._numbers.take(nodes, mode="wrap")))
-        table = np.zeros((len(levels), len(labels)), np.int32)
+                kept = is_alive.nonzero()[0]
+                walkers = kept if isinstance(walkers, slice) else walkers[kept]
+                nodes, positions = nodes[kept], positions[kept]
+            nodes = self._children(nodes, data.take(positions + depth * self._step, mode="clip"))
+            yield walkers, self._numbers[nodes]
+            depth += 1
+
+    def matches(self, data: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        """Entry [n - 1, i] is the match of n bytes at `positions[i]`."""
+        levels = list(self.walk(data, positions))
+        table = np.zeros((len(levels), len(positions)), np.int32)
         for row, (walkers, numbers) in zip(table, levels, strict=True):
             row[walkers] = numbers
         return table
@@ -107,7 +114,7 @@ class PieceTrie:
         places = np.flatnonzero(chosen != 0)
         offsets = np.append(np.searchsorted(places, words.starts), len(places))
         ids = Ragged(self.ids.take(chosen.take(places)), offsets)
-        return keep_values(ids, ids.values != NO_ID)
+        return drop_values(ids, np.flatnonzero(ids.values == NO_ID))
 
 
 def in_parts(words: Bytes, encode: Callable[[slice], Ragged]) -> Ragged:

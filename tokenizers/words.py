@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.columns import Bytes
-from pipeline.tokenizers.rows import spaced
+from pipeline.columns import Bytes, Ragged
+from pipeline.columns.spans import offsets_of
+from pipeline.tokenizers.rows import Room, spaced
 
 #: Words of more bytes are not cached. A buffer of words goes on this far beyond its last word.
 LONGEST_KEY = 128
@@ -21,6 +22,26 @@ class Words(NamedTuple):
 
     def rows_of(self, words: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.borders, words, "right") - 1
+
+    def join(self, ids: Ragged, room: Room) -> tuple[Ragged, np.ndarray]:
+        """Each row's ids, with room, from those of its words. Also where each word's ids went."""
+        # Every row has a word, and its last one drags along what becomes the room.
+        lengths = ids.lengths.astype(np.int64)
+        lengths[self.borders[1:] - 1] += sum(room)
+        offsets = offsets_of(lengths)
+        # The running sum of these steps is the index of each id. That beats np.repeat, which
+        # also holds the GIL. Where words have no ids, several jumps fall on one step.
+        jumps = ids.starts - offsets[:-1]
+        jumps[1:] -= jumps[:-1].copy()
+        steps = np.zeros(offsets[-1] + 1, np.intp)
+        steps[offsets[:-1]] = jumps
+        empty = np.flatnonzero(lengths[:-1] == 0)
+        np.add.at(steps, offsets[empty], jumps[empty])
+        steps[1:] += 1
+        values = np.empty(room.before + offsets[-1], np.int32)
+        np.cumsum(steps, out=steps)
+        ids.buffer.take(steps[:-1], out=values[room.before :], mode="clip")
+        return Ragged(values, offsets[self.borders]), offsets
 
 
 def split_words(texts: Bytes, separators: bytes, *, keep_runs: bool = False) -> Words:
@@ -42,7 +63,13 @@ def split_words(texts: Bytes, separators: bytes, *, keep_runs: bool = False) -> 
     borders = np.zeros(len(rows) + 1, np.int64)
     borders[1:] = np.searchsorted(cuts, row_ends)
     starts = cuts[:-1] + 1
-    return Words(Bytes.from_spans(rows.buffer, starts, cuts[1:] - starts), borders)
+    lengths = cuts[1:] - starts
+    is_kept = lengths != 0
+    if np.count_nonzero(is_kept) < 0.9 * len(lengths):  # As in indented text.
+        is_kept[borders[1:] - 1] = True
+        kept = np.flatnonzero(is_kept)
+        starts, lengths, borders = starts[kept], lengths[kept], np.searchsorted(kept, borders)
+    return Words(Bytes.from_spans(rows.buffer, starts, lengths), borders)
 
 
 def _is_any_of(data: np.ndarray, values: bytes) -> np.ndarray:

@@ -19,7 +19,6 @@ from pipeline.tokenizers.merging import Merger, merge_parts
 from pipeline.tokenizers.rows import (
     Room,
     ids_from_lists,
-    join_rows,
     replace_rows,
     rows_ended_by,
     spaced,
@@ -101,18 +100,20 @@ class WpmTokenizer(WordTokenizer):
         if len(stopped):
             partly = self._encode_words(words.spans[stopped], limits[stopped])
             ids = replace_rows(ids.copy(), stopped, partly)
-        return room.around(join_rows(ids, words.borders))
+        return words.join(ids, room)[0]
 
     @lazy
     def _merger(self) -> Merger | None:
         """Works on words in which a space stands for the mark. None if unknowns can merge."""
-        if any(_UNKNOWN in piece and piece != _UNKNOWN for piece in self._ids):
+        lines = "\n".join([*self._pieces, ""])
+        if lines.count(_UNKNOWN) > self._pieces.count(_UNKNOWN):
             return None
         letters = {piece for piece in self._ids if len(piece) == 1}
-        usable = [piece for piece in self._ids if letters.issuperset(piece) and " " not in piece]
-        ids = np.array([self._ids[piece] for piece in usable], np.int32)
-        pieces = Bytes.from_rows(piece.replace(_WORD_START, " ") for piece in usable)
-        return Merger(pieces, ids, ids, one_id_a_character(self.unk_id))
+        is_usable = np.fromiter(map(letters.issuperset, self._pieces), bool, self.vocab_size)
+        ids = np.fromiter(self._ids.values(), np.int32, len(self._ids))
+        ids = ids[is_usable[ids]]
+        pieces = rows_ended_by(lines.replace(_WORD_START, " ").encode(), ord("\n"))
+        return Merger(pieces[ids], ids, ids, one_id_a_character(self.unk_id))
 
     def _decode(self, ids: list[int]) -> str:
         pieces = [self._pieces[id] if 0 <= id < self.vocab_size else _UNKNOWN for id in ids]
