@@ -13,8 +13,8 @@ from pipeline.columns.spans import offsets_of
 from pipeline.plans.first_fit import first_fit
 from pipeline.plans.wave import NOTHING, Wave
 
-# The share of the rows still needed that a wave fills.
-_WAVE_SHARE = 0.5
+# The share of the rows still needed that a wave fills; and after a wave that came out full.
+_WAVE_SHARE, _BOLD_SHARE = 0.5, 0.8
 # First fit places this many examples in the time of one wave.
 _FEW = 400
 # The most examples that first fit is given at a time.
@@ -47,10 +47,11 @@ def _fill_in_waves(lengths: np.ndarray, widths: np.ndarray) -> np.ndarray:
     pool = permutation(len(lengths), 0) + 1
     row_of = np.full(1 + len(lengths), -1, np.int32)
     row_of[NOTHING] = rows = 0
+    share = _WAVE_SHARE
 
     while len(waiting) > _FEW and (totals > widths).any():
         loads = totals / widths
-        numbers = np.arange(rows, rows + max(1, int(_WAVE_SHARE * loads.max())), dtype=np.int32)
+        numbers = np.arange(rows, rows + max(1, int(share * loads.max())), dtype=np.int32)
         seeds = waiting[: len(numbers)]
         row_of[seeds] = numbers
         wave = Wave(columns, widths, loads, seeds, pool.compress(row_of.take(pool) < 0))
@@ -60,6 +61,9 @@ def _fill_in_waves(lengths: np.ndarray, widths: np.ndarray) -> np.ndarray:
         pool, waiting = wave.spare, waiting.compress(row_of.take(waiting) < 0)
         totals -= len(numbers) * widths - wave.room.sum(axis=1)
         rows += len(numbers)
+        # With more columns, a bold wave can use up what the rest needs to keep them level.
+        easy = len(widths) == 1 and wave.room.mean() < 0.001 * widths[0]
+        share = _BOLD_SHARE if easy else _WAVE_SHARE
 
     last_rows = first_fit(lengths[waiting - 1], widths) if (totals > widths).any() else 0
     row_of[waiting] = rows + last_rows
