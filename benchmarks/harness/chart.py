@@ -27,8 +27,7 @@ def draw(comparisons: list[Comparison], path: Path) -> None:
         place = len(labels)
         labels[place] = f"{line.peer}, {line.figure}"
         axes.barh(place, ratio - 1, left=1, color=_AHEAD if ratio >= 1 else _BEHIND, height=0.7)
-        end = (max(ratio, line.target or 1, 1), place)
-        axes.annotate(times(ratio), end, (5, 0), textcoords="offset points", va="center")
+        axes.annotate(times(ratio), (1, place), xycoords=("axes fraction", "data"), va="center")
         if line.target:
             axes.plot(line.target, place, "D", color="white", markeredgecolor=_INK, markersize=5)
 
@@ -39,7 +38,7 @@ def draw(comparisons: list[Comparison], path: Path) -> None:
     axes.set_ylim(len(labels) - 0.3, -0.7)
     axes.set_xscale("log")
     ends = [end for line, ratio in bars for end in (ratio, line.target or 1, 1)]
-    axes.set_xlim(min(ends) / 1.2, max(ends) * 2.5)
+    axes.set_xlim(min(ends) / 1.2, max(ends) * 1.2)
     axes.xaxis.set_major_formatter("{x:,g}x")
     axes.minorticks_off()
     axes.axvline(1, color=_INK, linewidth=0.8)

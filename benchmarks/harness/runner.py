@@ -20,8 +20,12 @@ from benchmarks.harness.job import OURS, Job, Side
 from benchmarks.harness.tokens import compare
 
 _REPOSITORY = Path(__file__).parents[2]
-# Without NO_GCE_CHECK, TensorFlow spends seconds looking for a cloud's metadata server.
-_VARIABLES = {"PYTHONPATH": str(_REPOSITORY), "NO_GCE_CHECK": "true", "TF_CPP_MIN_LOG_LEVEL": "2"}
+_VARIABLES = {
+    "PYTHONPATH": str(_REPOSITORY),
+    "PYTHONDONTWRITEBYTECODE": "",  # The peers were compiled when installed; a checkout was not.
+    "NO_GCE_CHECK": "true",  # Or TensorFlow spends seconds looking for a cloud's metadata server.
+    "TF_CPP_MIN_LOG_LEVEL": "2",
+}
 
 
 class SideFailedError(Exception):
