@@ -46,5 +46,8 @@ class Placement:
         return self.spread(numbers.astype(dtype))
 
     def segment_pos(self) -> np.ndarray:
-        ramp = np.arange(self.lengths.max(initial=0), dtype=np.int32)
-        return self.values(Ragged.from_spans(ramp, np.zeros_like(self.lengths), self.lengths))
+        # The distance from the sequence's start. Padding "starts" past the end, and is cut to 0.
+        dtype = np.int32 if self.size < 2**31 else np.int64
+        positions = self.spread(self.starts.astype(dtype), self.size)
+        np.subtract(np.arange(self.size, dtype=dtype), positions, out=positions)
+        return positions.clip(0, self.size, out=positions).astype(np.int32, copy=False)

@@ -110,6 +110,11 @@ class Stage(ABC):
         """The source's chunks, if the output is just that of each chunk in turn."""
         return None
 
+    @property
+    def makes_windows(self) -> bool:
+        """Whether each block is a whole window, with borders that follow from the recipe."""
+        return False
+
     def slice(self, start: int, stop: int) -> Table | None:
         """The outputs in a range that lies within `length`, if they can be reached directly."""
         return None

@@ -16,6 +16,7 @@ from pipeline.engine.values import (
     Kind,
     Spec,
     bytes_per_row,
+    interleaved,
     join_columns,
     kind_of,
     spec_of,
@@ -143,8 +144,20 @@ class Columns(Table):
                     f"some examples have the columns {list(self._columns)} and others"
                     f" {list(other._columns)}"
                 )
-        columns = {name: join_columns(name, [p[name] for p in parts]) for name in self._columns}
-        return Columns(columns, np.concatenate([part.keys for part in parts]))
+        # Fields of one line lie interleaved in one buffer. Joined as one column, they are a
+        # memcpy of each buffer; joined apart, each would be a gather.
+        sharing: dict[object, list[str]] = {}
+        for name in self._columns:
+            held = [part._columns[name] for part in parts]
+            buffers = tuple((type(c), id(getattr(c, "buffer", None))) for c in held)
+            ragged = all(isinstance(column, Ragged) for column in held)
+            sharing.setdefault(buffers if ragged else name, []).append(name)
+        columns: dict[str, Column] = {}
+        for names in sharing.values():
+            joined = join_columns(names[0], [interleaved([p[n] for n in names]) for p in parts])
+            columns |= {name: joined[i :: len(names)] for i, name in enumerate(names)}
+        keys = np.concatenate([part.keys for part in parts])
+        return Columns({name: columns[name] for name in self._columns}, keys)
 
     def gather(self) -> Columns:
         return self

@@ -117,6 +117,17 @@ def check_shapes(name: str, shapes: Sequence[tuple[int | None, ...]]) -> None:
         )
 
 
+def interleaved(columns: Sequence[Any]) -> Any:
+    """Row 0 of each column, then row 1 of each, and so on. Ragged columns must share a buffer."""
+    first = columns[0]
+    if len(columns) == 1:
+        return first
+    if not isinstance(first, Ragged):
+        return np.stack(columns, axis=1).reshape(-1)
+    starts = interleaved([column.starts for column in columns])
+    return first.from_spans(first.buffer, starts, interleaved([c.lengths for c in columns]))
+
+
 def join_columns(name: str, parts: Sequence[Column]) -> Column:
     """The rows of all the parts, none of which is empty."""
     kinds = set(map(kind_of, parts))

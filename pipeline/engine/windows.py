@@ -22,7 +22,7 @@ class WindowReader:
     ) -> None:
         self.position: Position = position or START  # Before the first row not consumed.
         self._cursor = stage.open(request, self.position)
-        self._across_passes = across_passes
+        self._across_passes, self._gets_windows = across_passes, stage.makes_windows
         self._held: deque[tuple[Block, np.ndarray]] = deque()
         self._rows = self._bytes = 0
         self._exhausted = False
@@ -63,7 +63,16 @@ class WindowReader:
         return next((len(sizes) for _, sizes in self._held if len(sizes)), 0)
 
     def measure(self, max_rows: int, max_bytes: float = inf) -> tuple[int, bool]:
-        """How many rows the next window has, and whether it is the last of its pass."""
+        """How many rows the next window has, and whether it is known to be its pass's last."""
+        if self._gets_windows and self.fill(1) and not self._held[-1][0].ends_pass:
+            # Taking a shuffle's window as it is saves copying it, and waiting for the next.
+            sizes = next(sizes for _, sizes in self._held if len(sizes))
+            if 0.5 <= max(len(sizes) / max_rows, sizes.sum() / max_bytes) <= 1:
+                return len(sizes), False
+        return self.look_ahead(max_rows, max_bytes)
+
+    def look_ahead(self, max_rows: int, max_bytes: float) -> tuple[int, bool]:
+        """How many rows the limits allow, and whether the pass ends with them."""
         while (self._rows <= max_rows and self._bytes <= max_bytes) or self._rows < 2:
             if not self._pull():
                 break

@@ -95,16 +95,16 @@ class Pack(Transform):
 
     def _window(self, reader: WindowReader) -> tuple[Columns, bool]:
         wanted = 4 * _ROWS_PER_WINDOW * sum(self._widths.values())
-        max_rows, max_bytes = WINDOW_ROWS, min(max(wanted, WINDOW_BYTES // 2), 4 * WINDOW_BYTES)
+        max_rows, max_bytes = WINDOW_ROWS, min(max(wanted, WINDOW_BYTES), 4 * WINDOW_BYTES)
         while True:
             size, last = reader.measure(max_rows, max_bytes)
             table = reader.peek(size).gather()
             if size:
                 self._check_columns(table.kinds)
-            if last or size < max_rows or max_rows >= 16 * WINDOW_ROWS:
+            if last or not size or max_rows >= 16 * WINDOW_ROWS:
                 break
             rows = max(table.lengths(name).sum() / width for name, width in self.lengths.items())
-            if rows >= _ROWS_PER_WINDOW:
+            if rows >= _ROWS_PER_WINDOW or 2 * table.row_bytes().sum() > max_bytes:
                 break
             max_rows *= 2
         for side, main in self.aligned.items() if size else ():

@@ -211,6 +211,10 @@ class Repeat(Transform):
     def endless(self) -> bool:
         return self.length != 0 and (self.count is None or self.upstream.endless)
 
+    @property
+    def makes_windows(self) -> bool:
+        return self.upstream.makes_windows
+
     def steps(self, request: Request, state: Any) -> Steps:
         done, position = state or (0, None)
         while self.count is None or done < self.count:

@@ -25,13 +25,17 @@ class Shuffle(Transform):
     def length(self) -> int | None:
         return self.upstream.length
 
+    @property
+    def makes_windows(self) -> bool:
+        return True
+
     def steps(self, request: Request, state: Any) -> Steps:
         position, window = state or (START, 0)
         seed = self.seed_for(self.seed)
         limits = (self.buffer_size, inf) if self.buffer_size else (WINDOW_ROWS, WINDOW_BYTES)
         with WindowReader(self.upstream, request._replace(shuffle_seed=seed), position) as reader:
             while reader.more():
-                rows, last = reader.measure(*limits)
+                rows, last = reader.look_ahead(*limits)
                 if not last:
                     # A third stays behind, so that the last window is never a few chunks alone.
                     rows -= rows // 3
@@ -51,6 +55,10 @@ class Reshuffle(Shuffle):
     """
 
     name = "reshuffle"
+
+    @property
+    def makes_windows(self) -> bool:
+        return False
 
     def steps(self, request: Request, state: Any) -> Steps:
         if request.order_epoch:

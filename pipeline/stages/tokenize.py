@@ -4,15 +4,13 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from pipeline.columns import Text
 from pipeline.columns.hashing import scramble
 from pipeline.engine.block import BLOCK_BYTES, Block, Counts, Cursor, merge_blocks, split_blocks
 from pipeline.engine.checks import need_columns
 from pipeline.engine.stage import Kinds
 from pipeline.engine.table import Columns
-from pipeline.engine.values import Column
+from pipeline.engine.values import Column, interleaved
 from pipeline.stages.rowwise import RowWise
 from pipeline.tokenizers.base import Tokenizer
 
@@ -84,18 +82,10 @@ class Tokenize(RowWise):
             tokenizer, keys = tokenizers[names[0]], None
             if tokenizer.samples:
                 seeds = self.row_seeds(0, table)
-                keys = _interleave([scramble(seeds, list(tokenizers).index(n)) for n in names])
-            fields = Text.from_spans(
-                texts[names[0]].buffer,
-                _interleave([texts[name].starts for name in names]),
-                _interleave([texts[name].lengths for name in names]),
-            )
+                keys = interleaved([scramble(seeds, list(tokenizers).index(n)) for n in names])
+            fields = interleaved([texts[name] for name in names])
             encoded = tokenizer.encode_column(fields, bos=self.bos, eos=self.eos, keys=keys)
             for i, name in enumerate(names):
                 ids[name] = column = encoded[i :: len(names)]
                 counts[f"tokens/{name}"] = int(column.lengths.sum())
         return table.with_columns(ids), counts
-
-
-def _interleave(vectors: list[np.ndarray]) -> np.ndarray:
-    return np.stack(vectors, axis=1).reshape(-1)
