@@ -5,14 +5,17 @@ A record is its length (8 bytes), the length's checksum (4), the payload and its
 
 import struct
 from collections.abc import Iterator
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from pipeline.errors import DataError
 from pipeline.records.checksums import length_checksum, length_checksums
 from pipeline.records.wire import items_at
+from pipeline.sources.streams import Stream
 
 HEADER_BYTES, FRAME_BYTES = 12, 16
+LARGEST_RECORD = (1 << 31) - 1  # Protobuf's own limit.
 
 _HEADER = struct.Struct("<QI")
 _WALKED = 16  # Records that are stepped over one by one, to see how long they are.
@@ -88,14 +91,15 @@ def _search(data: bytes) -> np.ndarray:
     return _walk(data, len(data))
 
 
-def read_runs(stream: IO[bytes], offset: int, size: int, limit: int) -> Iterator[Run]:
+def read_runs(stream: Stream, offset: int, size: int, limit: int) -> Iterator[Run]:
     """The stream's records, from one at `offset`, about `size` bytes at a time."""
-    while data := _read(stream, size):
+    limit = min(limit, LARGEST_RECORD)
+    while data := stream.read(size):
         borders = find_borders(data, limit)
         if (end := int(borders[-1])) < len(data):
             try:
                 data += _rest_of_record(stream, data[end:], offset + end, limit)
-            except Damage:
+            except (Damage, DataError):
                 if end:
                     yield Run(offset, data, borders)
                 raise
@@ -104,11 +108,15 @@ def read_runs(stream: IO[bytes], offset: int, size: int, limit: int) -> Iterator
         offset += len(data)
 
 
-def _rest_of_record(stream: IO[bytes], begun: bytes, offset: int, limit: int) -> bytes:
-    rest = _read(stream, HEADER_BYTES - len(begun))
+def _rest_of_record(stream: Stream, begun: bytes, offset: int, limit: int) -> bytes:
+    def read(size: int, part: str) -> bytes:
+        if len(data := stream.read(max(size, 0))) < size:
+            stream.read(1)  # Raises if it is the compression that is damaged.
+            raise Damage(offset, f"the file ends inside {part}")
+        return data
+
+    rest = read(HEADER_BYTES - len(begun), "a record's header")
     header = begun[:HEADER_BYTES] + rest
-    if len(header) < HEADER_BYTES:
-        raise Damage(offset, "the file ends inside a record's header")
     if not is_header(header):
         verdict = "damaged" if offset else "not a TFRecord file, or is damaged"
         raise Damage(offset, f"the record's length fails its CRC check, so the file is {verdict}")
@@ -118,16 +126,5 @@ def _rest_of_record(stream: IO[bytes], begun: bytes, offset: int, limit: int) ->
             f"a record of {length} bytes is longer than max_record_bytes ({limit}); raise that if"
             " the file is sound",
         )
-    rest += _read(stream, FRAME_BYTES + length - len(begun) - len(rest))
-    if len(begun) + len(rest) < FRAME_BYTES + length:
-        raise Damage(offset, f"the file ends inside a record of {length} bytes")
-    return rest
-
-
-def _read(stream: IO[bytes], size: int) -> bytes:
-    """Short only at the end. Memory follows the bytes that arrive, not the size that is claimed."""
-    parts = []
-    while size > 0 and (part := stream.read(min(size, 4 << 20))):
-        parts.append(part)
-        size -= len(part)
-    return b"".join(parts)
+    missing = FRAME_BYTES + length - len(begun) - len(rest)
+    return rest + read(missing, f"a record of {length} bytes")

@@ -4,11 +4,14 @@ A payload may hold bytes that look like records, so no place is known to start o
 lengths have been followed to it from the start of the file. That is done once, as far as needed.
 """
 
+from functools import partial
+
 import numpy as np
 
 from pipeline.engine.block import BLOCK_BYTES
 from pipeline.records.framing import Damage, read_runs
 from pipeline.sources.files import File
+from pipeline.sources.streams import Stream
 
 
 class ChunkIndex:
@@ -26,8 +29,9 @@ class ChunkIndex:
         if (known := self._known) > chunk + 1:
             return False
         offset = int(self.borders[known - 1])
-        with self._file.open() as stream:
-            stream.seek(offset)
+        with self._file.open() as file:
+            file.seek(offset)
+            stream = Stream(iter(partial(file.read, BLOCK_BYTES), b""))
             try:
                 for run in read_runs(stream, offset, BLOCK_BYTES, self._limit):
                     found, offset = run.offset + run.borders, run.offset + int(run.borders[-1])

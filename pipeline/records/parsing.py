@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.columns import Bytes
 from pipeline.engine.block import Block, Counts, Step, Steps
 from pipeline.engine.stage import Request
 from pipeline.engine.table import Columns
@@ -39,8 +38,7 @@ class Parsing(RowWise):
         return parsed, counts
 
     def _parse(self, table: Columns) -> tuple[Columns, Counts, DataError | None]:
-        column: Any = table["record"]
-        records = Records(Bytes.from_spans(column.buffer, column.starts, column.lengths))
+        records = Records(table["record"])
         parsed = Columns(self.parse(records), table.keys)
         if records.first_fault is None:
             return parsed, {}, None

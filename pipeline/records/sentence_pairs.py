@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pipeline.columns import Text
 from pipeline.engine.stage import Kinds
 from pipeline.records.parsing import Parsing
-from pipeline.records.wire import Records, tag
+from pipeline.records.wire import Records, as_text, tag
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -22,6 +22,6 @@ class SentencePairs(Parsing):
         sides, columns = records.fields(records.whole), {}
         for name, number in (("src", 1), ("tgt", 2)):
             sentences = records.fields(sides.tagged(tag(number))).tagged(tag(1))
-            values = sentences.spans(records.buffer, records.count)
-            columns[name] = records.as_text(values, records.whole.owners, f"the {name} sentence")
+            columns[name], invalid = as_text(sentences.spans(records.buffer, records.count))
+            records.complain(invalid, f"the {name} sentence is not valid UTF-8")
         return columns

@@ -19,8 +19,15 @@ from pipeline.engine.stage import SETTING, Kinds, Request
 from pipeline.engine.table import CHUNK, PLACE, Columns, make_keys
 from pipeline.errors import DataError
 from pipeline.records.checksums import damaged_payloads
-from pipeline.records.compression import COMPRESSIONS, compression_of, open_records
-from pipeline.records.framing import FRAME_BYTES, HEADER_BYTES, Damage, Run, find_borders, read_runs
+from pipeline.records.framing import (
+    FRAME_BYTES,
+    HEADER_BYTES,
+    Damage,
+    Run,
+    find_borders,
+    is_header,
+    read_runs,
+)
 from pipeline.records.index import ChunkIndex
 from pipeline.sources.base import (
     INTERLEAVED_STREAMS,
@@ -30,10 +37,9 @@ from pipeline.sources.base import (
     Source,
     chunk_size,
 )
-from pipeline.sources.files import Files, is_url
-from pipeline.sources.lines import MAX_RECORD_BYTES
+from pipeline.sources.files import File, Files, is_url
+from pipeline.sources.streams import MAX_RECORD_BYTES, compression_of, open_bytes
 
-LARGEST_RECORD = (1 << 31) - 1  # Protobuf's own limit.
 _STREAM_PIECE_BYTES = 1 << 20  # Part of the order of a shuffle, and so of saved state.
 # A shuffle indexes every file before its first output. Past this size that takes too long, so
 # files are streamed instead if there are enough of them to interleave.
@@ -47,14 +53,25 @@ def read_records(
     skip_bad: bool = False,
 ) -> Source:
     """With no `compression`, each file's first bytes tell it."""
-    one_of("compression", compression, (None, *COMPRESSIONS))
-    limit = min(max_record_bytes, LARGEST_RECORD)
+    one_of("compression", compression, (None, "none", "gzip", "zlib", "bz2", "xz", "zstd"))
     large = sum(files.identity()) > _MAX_INDEXED_BYTES and len(files) >= INTERLEAVED_STREAMS
-    if large or any(
-        is_url(file.path) or (compression or compression_of(file)) != "none" for file in files
-    ):
-        return StreamedRecords(files, limit, skip_bad, compression)
-    return SeekableRecords(files, limit, skip_bad)
+    if large or any(is_url(file.path) or _compression(file, compression) for file in files):
+        return StreamedRecords(files, max_record_bytes, skip_bad, compression)
+    return SeekableRecords(files, max_record_bytes, skip_bad)
+
+
+def _compression(file: File, given: str | None) -> str | None:
+    if given:
+        return None if given == "none" else given
+    # Shards' names seldom say, but only a plain file starts with a length and its CRC.
+    with file.open() as stream:
+        head = stream.read(HEADER_BYTES)
+    if len(head) < 2 or is_header(head):
+        return None
+    if head.startswith(b"\x1f\x8b"):
+        return "gzip"
+    is_zlib = head[0] & 0x8F == 8 and (head[0] << 8 | head[1]) % 31 == 0
+    return "zlib" if is_zlib else compression_of(file.path)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -191,7 +208,8 @@ class StreamedRecords(_Records, SequentialSource):
             keys = make_keys(chunk, run.offset + run.borders[:-1])
             return self._checked(run.data, run.borders, keys)
 
-        with open_records(self.files[chunk], self.compression) as stream:
+        file = self.files[chunk]
+        with open_bytes(file, _compression(file, self.compression)) as stream:
             try:
                 for run in read_runs(stream, 0, _STREAM_PIECE_BYTES, self.max_record_bytes):
                     yield partial(piece, run)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -58,7 +58,7 @@ class Fields(NamedTuple):
 class Records:
     """A block of messages, and what has been found wrong with each."""
 
-    def __init__(self, column: Bytes) -> None:
+    def __init__(self, column: Any) -> None:
         self.buffer, self.count = column.buffer, len(column)
         rows = np.arange(self.count)
         self.whole = Fields(rows, rows, column.starts, column.starts + column.lengths)
@@ -81,15 +81,15 @@ class Records:
     def malformed(self, rows: np.ndarray) -> None:
         self.complain(rows, _MALFORMED)
 
-    def as_text(self, values: Bytes, rows: np.ndarray, what: str) -> Text:
-        """Value i lies in record `rows[i]`. Those that are not UTF-8 are left empty."""
-        flat, starts, lengths = values.values, values.offsets[:-1], values.lengths
-        # If the whole is valid and no value starts inside a character, each value is valid.
-        if not _is_utf8(flat.tobytes()) or (flat[starts[lengths > 0]] >> 6 == 2).any():
-            valid = np.fromiter(map(_is_utf8, values.tolist()), bool, len(values))
-            self.complain(rows[~valid], f"{what} is not valid UTF-8")
-            return self.as_text(Bytes.from_spans(flat, starts, lengths * valid), rows, what)
-        return Text.from_spans(flat, starts, lengths)
+
+def as_text(values: Bytes) -> tuple[Text, np.ndarray]:
+    """The values as text, and which of them are left empty because they are not UTF-8."""
+    flat, starts, lengths = values.values, values.offsets[:-1], values.lengths
+    # If the whole is valid and no value starts inside a character, each value is valid.
+    if _is_utf8(flat.tobytes()) and not (flat[starts[lengths > 0]] >> 6 == 2).any():
+        return Text.from_spans(flat, starts, lengths), starts[:0]
+    valid = np.fromiter(map(_is_utf8, values.tolist()), bool, len(values))
+    return Text.from_spans(flat, starts, lengths * valid).copy(), np.flatnonzero(~valid)
 
 
 def _is_utf8(data: bytes) -> bool:

@@ -1,0 +1,144 @@
+"""Finds the named features in a block of Examples, and decodes all their lists at once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from pipeline.columns import Bytes
+from pipeline.columns.spans import offsets_of
+from pipeline.records.features import BYTES_LIST, FLOAT_LIST, INT_LIST
+from pipeline.records.varints import decode_varints
+from pipeline.records.wire import DELIMITED, FIXED32, VARINT, Fields, Records, items_at, tag
+
+CONTEXT, FEATURE_LISTS = 1, 2  # An Example is a SequenceExample that has only a context.
+
+
+class Entries(NamedTuple):
+    """The entries of each record's map from names to features, or to feature lists."""
+
+    rows: np.ndarray
+    keys: Bytes
+    values: Fields  # Owned by entries.
+
+    @classmethod
+    def of(cls, records: Records, top: Fields, number: int) -> Entries:
+        entries = records.fields(top.tagged(tag(number))).tagged(tag(1))
+        rows = entries.owners
+        parts = records.fields(entries._replace(owners=np.arange(len(rows))), rows)
+        keys = parts.tagged(tag(1)).spans(records.buffer, len(rows))
+        return cls(rows, keys, parts.tagged(tag(2)))
+
+    def numbers(self, names: Sequence[str]) -> np.ndarray:
+        """Which of the names each entry has, or -1."""
+        keys, numbers = self.keys, np.full(len(self.rows), -1)
+        by_length: dict[int, dict[bytes, int]] = {}
+        for number, name in enumerate(map(str.encode, names)):
+            by_length.setdefault(len(name), {})[name] = number
+        for length, known in by_length.items():
+            alike = np.flatnonzero(keys.lengths == length)
+            if not length:
+                numbers[alike] = known[b""]
+                continue
+            wanted = sorted(known)
+            found = items_at(keys.buffer, f"S{length}")[keys.starts[alike]]
+            table = np.array(wanted, found.dtype)
+            nearest = table[:-1].searchsorted(found)
+            matched = np.array([known[name] for name in wanted])[nearest]
+            numbers[alike] = np.where(table[nearest] == found, matched, -1)
+        return numbers
+
+    def slots(self, numbers: np.ndarray, names: int, rows: int) -> tuple[Fields, np.ndarray]:
+        """The values, owned by slot `number * rows + row`, and which slots have an entry."""
+        known = np.flatnonzero(numbers >= 0)
+        winners = np.full(names * rows, -1)  # Of a name that is given twice, the later counts.
+        np.maximum.at(winners, numbers[known] * rows + self.rows[known], known)
+        present = winners >= 0
+        slots = np.full(len(numbers), -1)
+        slots[winners[present]] = np.flatnonzero(present)
+        values = self.values._replace(owners=slots[self.values.owners])
+        values = values.where(values.owners >= 0)
+        return values.take(np.argsort(values.owners, kind="stable")), present
+
+
+class Lists:
+    """The values of many Features. Number i lies in record `rows[i]`."""
+
+    def __init__(self, records: Records, features: Fields, rows: np.ndarray) -> None:
+        self._records, self.rows = records, rows
+        lists = records.fields(features, rows)
+        lists = lists.where((lists.tags & 7 == DELIMITED) & (lists.tags <= tag(INT_LIST)))
+        lists = _last_of_one_kind(lists)
+        self.kinds = np.zeros(len(rows), np.int8)
+        self.kinds[lists.owners] = lists.tags >> 3
+        self._decoded = {}
+        for kind, decode in (
+            (BYTES_LIST, self._strings),
+            (FLOAT_LIST, self._floats),
+            (INT_LIST, self._integers),
+        ):
+            items = records.fields(lists.tagged(tag(kind)), rows)
+            self._decoded[kind] = decode(items)
+
+    def values(self, kind: int, part: slice) -> tuple[Bytes | np.ndarray, np.ndarray]:
+        """What some Features hold in this kind of list, end to end, and how many each has."""
+        values, offsets = self._decoded[kind]
+        borders = offsets[part.start : part.stop + 1]
+        return values[borders[0] : borders[-1]], borders[1:] - borders[:-1]
+
+    def _spans(self, items: Fields) -> tuple[Bytes, np.ndarray]:
+        """The items' bytes, and each Feature's first item."""
+        spans = Bytes.from_spans(self._records.buffer, items.starts, items.ends - items.starts)
+        return spans, offsets_of(np.bincount(items.owners, minlength=len(self.rows)))
+
+    def _strings(self, items: Fields) -> tuple[Bytes | np.ndarray, np.ndarray]:
+        return self._spans(items.tagged(tag(1)))
+
+    def _numbers(self, items: Fields, unpacked: int) -> Fields:
+        # An unpacked number has the same bytes as a packed run of one.
+        wanted = (items.tags == tag(1)) | (items.tags == tag(1, unpacked))
+        return items.where(wanted & (items.ends > items.starts))
+
+    def _sound(self, items: Fields, cut_short: np.ndarray) -> Fields:
+        self._records.malformed(self.rows[items.owners[cut_short]])
+        return items.where(~cut_short)
+
+    def _floats(self, items: Fields) -> tuple[Bytes | np.ndarray, np.ndarray]:
+        items = self._numbers(items, FIXED32)
+        spans, firsts = self._spans(self._sound(items, (items.ends - items.starts) & 3 != 0))
+        values = np.require(spans.values.view("<f4"), np.float32, "A")
+        return values, spans.offsets[firsts] >> 2
+
+    def _integers(self, items: Fields) -> tuple[Bytes | np.ndarray, np.ndarray]:
+        items = self._numbers(items, VARINT)
+        spans, firsts = self._spans(self._sound(items, self._records.buffer[items.ends - 1] > 127))
+        borders = spans.offsets[firsts]
+        values, offsets, overlong = decode_varints(spans.values, borders)
+        self._records.malformed(self.rows[borders.searchsorted(overlong, "right") - 1])
+        return values, offsets
+
+
+def _last_of_one_kind(lists: Fields) -> Fields:
+    """A list adds to those of its kind before it, and replaces any of another."""
+    new_owner = lists.owners[1:] != lists.owners[:-1]
+    if new_owner.all():
+        return lists
+    runs = offsets_of(new_owner | (lists.tags[1:] != lists.tags[:-1]))
+    last_runs = runs[np.append(new_owner, True)]
+    return lists.where(runs == last_runs[offsets_of(new_owner)])
+
+
+def context_lists(records: Records, values: Fields, names: int) -> Lists:
+    """A Feature for each slot."""
+    return Lists(records, values, np.tile(records.whole.owners, names))
+
+
+def step_lists(records: Records, values: Fields, names: int) -> tuple[Lists, np.ndarray]:
+    """A Feature for each step of the feature lists, and each slot's first step."""
+    rows = np.tile(records.whole.owners, names)
+    steps = records.fields(values, rows).tagged(tag(1))
+    numbered = steps._replace(owners=np.arange(len(steps.owners)))
+    firsts = offsets_of(np.bincount(steps.owners, minlength=len(rows)))
+    return Lists(records, numbered, rows[steps.owners]), firsts

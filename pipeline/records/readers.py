@@ -1,0 +1,81 @@
+"""The functions that start a dataset from TFRecord files."""
+
+from pipeline.dataset import Dataset
+from pipeline.engine.checks import one_of, whole
+from pipeline.records.description import Problem, split_name
+from pipeline.records.example import Examples, ReadingSpec
+from pipeline.records.features import Features, checked_features
+from pipeline.records.inference import first_records, infer_spec
+from pipeline.records.tfrecord import read_records
+from pipeline.sources.base import Source
+from pipeline.sources.files import Files, PathLike, Patterns
+from pipeline.sources.streams import MAX_RECORD_BYTES
+
+
+def read_tfrecord(
+    files: Patterns,
+    features: Features | None = None,
+    *,
+    sequence_features: Features | None = None,
+    raw: bool = False,
+    compression: str | None = None,
+    bad_records: str = "error",
+    max_record_bytes: int = MAX_RECORD_BYTES,
+) -> Dataset:
+    """A column for each feature of the files' tf.Examples or SequenceExamples.
+
+    With neither `features` nor `sequence_features`, both are inferred from the first records.
+    With `raw`, each record is bytes in the column `record`. Files compressed with "gzip" or "zlib"
+    are recognised. `bad_records="skip"` counts records that are damaged or do not fit the spec.
+    """
+    reading, skip_bad = _given_spec(features, sequence_features), _skips(bad_records)
+    if raw and reading:
+        raise ValueError("raw records are not parsed, so they take no features")
+    limit = whole("max_record_bytes", max_record_bytes)
+    source = read_records(Files.find(files), compression, limit, skip_bad)
+    return Dataset(source) if raw else _examples(source, reading, skip_bad)
+
+
+def read_split(
+    folder: PathLike,
+    split: str,
+    name: str | None = None,
+    *,
+    features: Features | None = None,
+    sequence_features: Features | None = None,
+    bad_records: str = "error",
+    max_record_bytes: int = MAX_RECORD_BYTES,
+) -> Dataset:
+    """One split, such as "train", of a problem that `write_splits` or tensor2tensor wrote.
+
+    `name` chooses among several problems in the folder. An incomplete set of shards is refused.
+    """
+    reading, skip_bad = _given_spec(features, sequence_features), _skips(bad_records)
+    problem, split = Problem(folder, name), split_name(split)
+    limit = whole("max_record_bytes", max_record_bytes)
+    source = read_records(problem.files(split), None, limit, skip_bad)
+    if problem.description and not reading:
+        reading = problem.description.reading
+    return _examples(source, reading, skip_bad)
+
+
+def _skips(bad_records: str) -> bool:
+    one_of("bad_records", bad_records, ("error", "skip"))
+    return bad_records == "skip"
+
+
+def _given_spec(features: Features | None, lists: Features | None) -> ReadingSpec | None:
+    if features is None and lists is None:
+        return None
+    reading = ReadingSpec(
+        {} if features is None else checked_features("features", features),
+        {} if lists is None else checked_features("sequence_features", lists),
+    )
+    if not reading.kinds:
+        raise ValueError("features is empty; name some, or leave it out to read them all")
+    return reading
+
+
+def _examples(source: Source, reading: ReadingSpec | None, skip_bad: bool) -> Dataset:
+    reading = reading or infer_spec(source, first_records(source))
+    return Dataset(Examples(source, reading, skip_bad=skip_bad))
