@@ -1,0 +1,58 @@
+"""The adapter for tf.data and Keras."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from pipeline.engine.iterator import DatasetIterator, ReadAhead
+from pipeline.engine.stage import Stage
+from pipeline.engine.values import Spec
+from pipeline.training.recipes import shard_counts
+
+
+def to_tensorflow(
+    stage: Stage, ahead: ReadAhead, state: Mapping[str, Any] | None, with_state: bool
+) -> tf.data.Dataset:
+    stage = stage.refreshed()
+    signature: Any = _signature(stage.present(stage.spec()), "")
+    if state is not None:  # A state that does not fit fails here, and not inside a graph.
+        DatasetIterator(stage, ahead).load_state_dict(state)
+
+    def outputs() -> Iterator[Any]:
+        with DatasetIterator(stage, ahead) as iterator:
+            if state is not None:
+                iterator.load_state_dict(state)
+            for output in iterator:
+                yield (output, json.dumps(iterator.state_dict())) if with_state else output
+
+    if with_state:
+        signature = (signature, tf.TensorSpec((), tf.string))
+    dataset = tf.data.Dataset.from_generator(outputs, output_signature=signature)
+    if stage.endless:
+        dataset = dataset.apply(
+            tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY)
+        )
+    elif stage.length is not None and state is None:
+        dataset = dataset.apply(tf.data.experimental.assert_cardinality(stage.length))
+    options = tf.data.Options()
+    if shard_counts(stage):  # A distribution strategy would otherwise shard it a second time.
+        options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
+    return dataset.with_options(options)
+
+
+def _signature(spec: Any, name: str) -> Any:
+    if not isinstance(spec, Spec):
+        return type(spec)({key: _signature(inner, key) for key, inner in spec.items()})
+    if spec.dtype in (str, bytes):
+        return tf.TensorSpec(spec.shape, tf.string)
+    if np.dtype(spec.dtype).hasobject:
+        raise TypeError(
+            f"to_tensorflow: column {name!r} holds Python objects, which no tensor can; map() it"
+            " to numbers or text, or leave it out with select()"
+        )
+    return tf.TensorSpec(spec.shape, tf.as_dtype(spec.dtype))
