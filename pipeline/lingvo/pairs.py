@@ -1,0 +1,129 @@
+"""What happens to each pair before batching: labelling, cutting and filtering.
+
+From here on a pair is the ids `src` and `tgt`, the texts `src_text` and `tgt_text`, and
+`source_id`.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from pipeline.columns import Ragged
+from pipeline.engine.block import NO_COUNTS, Counts, Cursor
+from pipeline.engine.stage import SETTING, Kinds
+from pipeline.engine.table import Columns
+from pipeline.stages.rowwise import RowWise
+from pipeline.tokenizers.base import Tokenizer
+from pipeline.tokenizers.rows import replace_rows
+
+SIDES = ("src", "tgt")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Arrange(RowWise):
+    """Gives the columns `{new: old}`, in which an old one may occur twice, and `constants`."""
+
+    name = "arrange"
+    columns: Mapping[str, str]
+    constants: Mapping[str, int | float] = field(default_factory=dict)
+
+    @property
+    def kinds(self) -> Kinds | None:
+        kinds = self.upstream.kinds
+        added: Kinds = dict.fromkeys(self.constants, "fixed")
+        return kinds and {**{new: kinds[old] for new, old in self.columns.items()}, **added}
+
+    @property
+    def own_threads(self) -> int | None:
+        return 0
+
+    def sized(self, blocks: Cursor) -> Cursor:
+        return blocks
+
+    def apply(self, table: Columns) -> tuple[Columns, Counts]:
+        old = table.columns
+        columns = {new: old[name] for new, name in self.columns.items()}
+        for name, value in self.constants.items():
+            columns[name] = np.full(len(table), value, np.int32 if type(value) is int else "f4")
+        return Columns(columns, table.keys), NO_COUNTS
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Truncate(RowWise):
+    """Cuts each side to its width in the way that its tokenizer's `strings_to_ids` does."""
+
+    name = "truncate"
+    widths: Mapping[str, int]
+    tokenizers: Mapping[str, Tokenizer] = field(metadata=SETTING, repr=False)  # See `Tokenize`.
+
+    def apply(self, table: Columns) -> tuple[Columns, Counts]:
+        columns, counts, cut = {}, {}, np.zeros(len(table), bool)
+        for side, width in self.widths.items():
+            ids, tokenizer = table[side], self.tokenizers[side]
+            assert isinstance(ids, Ragged)
+            most = tokenizer._most_tokens(width)
+            lengths = np.minimum(ids.lengths, min(width, most + tokenizer.append_eos))
+            shorter = lengths < ids.lengths
+            counts[f"truncated_tokens/{side}"] = int((ids.lengths - lengths).sum())
+            ids = Ragged.from_spans(ids.buffer, ids.starts, lengths)
+            if most < width and tokenizer.append_eos and shorter.any():
+                ended = ids[shorter].copy()
+                ended.buffer[width - 1 :: width] = tokenizer.eos_id
+                ids = replace_rows(ids, np.flatnonzero(shorter), ended)
+            columns[side], cut = ids, cut | shorter
+        return table.with_columns(columns), {**counts, "examples_truncated": int(cut.sum())}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class FilterPairs(RowWise):
+    """Drops pairs, and counts each under the first reason that applies."""
+
+    name = "filter_pairs"
+    limits: Mapping[str, int]
+    filled: tuple[str, ...]  # Columns that must not be empty.
+    is_poor: Callable[[Any], Any] | None  # Of the column `score`.
+    unscored: tuple[int, ...]  # Sources of one column, whose `score` means nothing.
+
+    @property
+    def keeps_rows(self) -> bool:
+        return False
+
+    @property
+    def length(self) -> int | None:
+        return None
+
+    @property
+    def own_threads(self) -> int | None:
+        return 0
+
+    def sized(self, blocks: Cursor) -> Cursor:
+        return blocks
+
+    def apply(self, table: Columns) -> tuple[Columns, Counts]:
+        faults = [("empty", table.lengths(name) == 0) for name in self.filled]
+        if self.is_poor is not None:
+            poor = poor_scores(self.is_poor, np.array(table["score"]))
+            poor[np.isin(np.asarray(table["source_id"]), self.unscored)] = False
+            faults.append(("quality_score", poor))
+        faults += [("overlong", table.lengths(side) > most) for side, most in self.limits.items()]
+        kept, counts = np.ones(len(table), bool), {f"filtered/{why}": 0 for why, _ in faults}
+        for why, faulty in faults:
+            counts[f"filtered/{why}"] += int(np.count_nonzero(kept & faulty))
+            kept &= ~faulty
+        return table if kept.all() else table.take(np.flatnonzero(kept)), counts
+
+
+def poor_scores(is_poor: Callable[[Any], Any], scores: np.ndarray) -> np.ndarray:
+    """Asks about all the scores at once if the function allows it. NaN is always poor."""
+    unknown = np.isnan(scores)
+    try:
+        verdicts = np.asarray(is_poor(scores))
+    except (TypeError, ValueError):  # It uses `and`, `if` or `math`.
+        verdicts = np.array([is_poor(score) for score in scores])
+    if verdicts.dtype != bool:
+        raise ValueError(
+            "quality_score_filter_fn must return a bool, as in lambda score: score <= 0.3"
+        )
+    return verdicts | unknown
