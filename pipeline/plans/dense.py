@@ -18,7 +18,7 @@ _WAVE_SHARE, _BOLD_SHARE = 0.5, 0.8
 # First fit places this many examples in the time of one wave.
 _FEW = 400
 # The most examples that first fit is given at a time.
-_SLICE = 2048
+_SLICE = 4096
 
 
 def plan_dense(lengths: np.ndarray, widths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -80,15 +80,14 @@ def _first_fit_if_better(lengths: np.ndarray, widths: np.ndarray, row_of: np.nda
     load = (np.array([column.sum() for column in lengths.T]) / widths).max()
     for longest_first in (False, True):
         rows = row_of.max() + 1
-        # So near the least possible, first fit cannot win: each slice ends in a part-empty row.
-        if rows < load + slices:
+        # This near the fewest possible, slices that each end in a part-empty row gain little.
+        if rows < load + 2 * slices - 1:
             break
-        shuffled = permutation(len(lengths), 1)
+        ranked = _longest_first(lengths.T, widths)
         rival, used, done = np.empty_like(row_of), 0, 0
-        for examples in np.array_split(shuffled, slices):
-            examples = np.sort(examples)
-            if longest_first:
-                examples = examples[_longest_first(lengths[examples].T, widths)]
+        for index in range(slices):
+            # Every slice has its share of the long examples and of the short ones.
+            examples = ranked[index::slices] if longest_first else np.sort(ranked[index::slices])
             own = first_fit(lengths[examples], widths)
             rival[examples] = used + own
             used += own.max() + 1

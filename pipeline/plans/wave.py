@@ -9,7 +9,7 @@ NOTHING = 0
 _HELD, _OFFERS = 4, 32
 _MAX_TRADES = 64
 # Trading stops when this share of the wave is padding, or when a trade removes less than that.
-_NEGLIGIBLE = 5e-4
+_NEGLIGIBLE = 2e-4
 # How many bits a column's gap loses, for each unit of its load below the fullest column's.
 _DISCOUNT = 80
 

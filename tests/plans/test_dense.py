@@ -151,4 +151,4 @@ def test_the_plan_is_the_same_on_every_machine():
     # Saved iterator states count the rows of a plan, so a new digest makes them stale.
     plan = plan_dense(np.stack(translations(), axis=1), np.array([256, 256]))
     digest = hashlib.sha256(np.concatenate(plan).astype("<i8").tobytes()).hexdigest()
-    assert digest[:16] == "c2d52d89dd7a08a4"
+    assert digest[:16] == "a54375155e1b8c25"
