@@ -1,26 +1,112 @@
 """Files in, NumPy batches out."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from pipeline.columns import Ragged
 from pipeline.dataset import Dataset, mix
 from pipeline.errors import DataError
 from pipeline.readers import from_arrays, read_text, read_tsv
-from pipeline.tokenizers.ascii import AsciiTokenizer
-from pipeline.tokenizers.bytes import ByteTokenizer
-from pipeline.tokenizers.sentencepiece import SentencePieceTokenizer
-from pipeline.tokenizers.wpm import WpmTokenizer
+from pipeline.tokenizers.base import Tokenizer
+from pipeline.tokenizers.foreign import as_tokenizer
 from pipeline.unpacking import unpack
+
+if TYPE_CHECKING:
+    from pipeline.lingvo.text_packed_input import TextPackedInput
+    from pipeline.records.description import describe_splits
+    from pipeline.records.features import FixedLenFeature, FixedLenSequenceFeature, VarLenFeature
+    from pipeline.records.readers import read_split, read_tfrecord
+    from pipeline.records.splits import write_splits
+    from pipeline.records.video import read_clips, write_video_splits
+    from pipeline.records.writer import write_tfrecord
+    from pipeline.snapshot.opening import read_snapshot
+    from pipeline.tokenizers.ascii import AsciiTokenizer
+    from pipeline.tokenizers.bytes import ByteTokenizer
+    from pipeline.tokenizers.sentencepiece import SentencePieceTokenizer
+    from pipeline.tokenizers.vocab_file import VocabFileTokenizer
+    from pipeline.tokenizers.wordpiece import WordPieceTokenizer
+    from pipeline.tokenizers.wpm import WpmTokenizer
+    from pipeline.training.converters import (
+        huggingface_inputs,
+        maxtext_inputs,
+        t5x_inputs,
+        with_decoder_inputs,
+    )
+    from pipeline.training.masks import causal_mask, cross_attention_mask, self_attention_mask
+
+__version__ = "0.1.0"
+
+# A program uses few of these, so each module loads when it is first needed.
+_ON_USE = {
+    "lingvo.text_packed_input": ["TextPackedInput"],
+    "records.description": ["describe_splits"],
+    "records.features": ["FixedLenFeature", "FixedLenSequenceFeature", "VarLenFeature"],
+    "records.readers": ["read_split", "read_tfrecord"],
+    "records.splits": ["write_splits"],
+    "records.video": ["read_clips", "write_video_splits"],
+    "records.writer": ["write_tfrecord"],
+    "snapshot.opening": ["read_snapshot"],
+    "tokenizers.ascii": ["AsciiTokenizer"],
+    "tokenizers.bytes": ["ByteTokenizer"],
+    "tokenizers.sentencepiece": ["SentencePieceTokenizer"],
+    "tokenizers.vocab_file": ["VocabFileTokenizer"],
+    "tokenizers.wordpiece": ["WordPieceTokenizer"],
+    "tokenizers.wpm": ["WpmTokenizer"],
+    "training.converters": [
+        "huggingface_inputs",
+        "maxtext_inputs",
+        "t5x_inputs",
+        "with_decoder_inputs",
+    ],
+    "training.masks": ["causal_mask", "cross_attention_mask", "self_attention_mask"],
+}
 
 __all__ = [
     "AsciiTokenizer",
     "ByteTokenizer",
     "DataError",
     "Dataset",
+    "FixedLenFeature",
+    "FixedLenSequenceFeature",
     "Ragged",
     "SentencePieceTokenizer",
+    "TextPackedInput",
+    "Tokenizer",
+    "VarLenFeature",
+    "VocabFileTokenizer",
+    "WordPieceTokenizer",
     "WpmTokenizer",
+    "as_tokenizer",
+    "causal_mask",
+    "cross_attention_mask",
+    "describe_splits",
     "from_arrays",
+    "huggingface_inputs",
+    "maxtext_inputs",
     "mix",
+    "read_clips",
+    "read_snapshot",
+    "read_split",
     "read_text",
+    "read_tfrecord",
     "read_tsv",
+    "self_attention_mask",
+    "t5x_inputs",
     "unpack",
+    "with_decoder_inputs",
+    "write_splits",
+    "write_tfrecord",
+    "write_video_splits",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _ON_USE.items():
+        if name in names:
+            value = globals()[name] = getattr(import_module(f"pipeline.{module}"), name)
+            return value
+    raise AttributeError(f"module 'pipeline' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

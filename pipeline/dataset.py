@@ -1,9 +1,12 @@
-"""The chained interface: each method checks its arguments and adds a stage."""
+"""The chained interface: each method checks its arguments and adds a stage.
+
+The modules of optional features load inside their methods, to keep `import pipeline` quick.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,6 +20,7 @@ from pipeline.engine.iterator import (
 )
 from pipeline.engine.stage import Stage, Transform
 from pipeline.engine.values import Spec
+from pipeline.sources.files import PathLike
 from pipeline.stages.batch import Batch
 from pipeline.stages.bucket import Bucket
 from pipeline.stages.functions import Filter, Map, MapBlocks
@@ -27,6 +31,10 @@ from pipeline.stages.rowwise import Rename, Select
 from pipeline.stages.shard import shard_of
 from pipeline.stages.shuffle import Reshuffle, Shuffle
 from pipeline.stages.tokenize import Tokenize
+from pipeline.tokenizers.foreign import as_tokenizer
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
 
 Function = Callable[..., Any]
 
@@ -89,6 +97,23 @@ class Dataset:
                 return "\n  .".join(reversed(chain))
             stage = stage.upstream
 
+    def to_torch(self) -> Any:
+        """An `IterableDataset` of tensors, for `DataLoader(..., batch_size=None)`."""
+        from pipeline.training.pytorch import TorchDataset
+
+        return TorchDataset(self._stage, self._ahead)
+
+    def to_tensorflow(
+        self, *, state: Mapping[str, Any] | None = None, with_state: bool = False
+    ) -> Any:
+        """A `tf.data.Dataset` with a full signature, which starts from `state` if given one.
+
+        `with_state` pairs each output with the state that follows it, as a string of JSON.
+        """
+        from pipeline.training.tensorflow import to_tensorflow
+
+        return to_tensorflow(self._stage, self._ahead, state, bool(with_state))
+
     # Row by row.
 
     def map(self, fn: Function, *, seed: int | None = None, threads: int | None = None) -> Dataset:
@@ -130,7 +155,48 @@ class Dataset:
 
     def tokenize(self, tokenizer: Any, *, bos: bool = False, eos: bool = True) -> Dataset:
         """Turns every text column, or those in `{column: tokenizer}`, into int32 ids."""
+        if isinstance(tokenizer, Mapping):
+            wrapped = {id(each): as_tokenizer(each) for each in tokenizer.values()}
+            tokenizer = {name: wrapped[id(each)] for name, each in tokenizer.items()}
+        else:
+            tokenizer = as_tokenizer(tokenizer)
         return self._then(Tokenize(self._stage, tokenizer, bool(bos), bool(eos)))
+
+    def tokenize_completion(
+        self,
+        tokenizer: Any,
+        prompt: str = "prompt",
+        completion: str = "completion",
+        *,
+        bos: bool = False,
+        eos: bool = True,
+    ) -> Dataset:
+        """Joins two text columns into `ids`, with `loss_weights` of 1 on the completion and EOS."""
+        from pipeline.stages.completion import tokenize_completion
+
+        encoder = as_tokenizer(tokenizer)
+        return self._then(
+            tokenize_completion(self._stage, encoder, prompt, completion, bool(bos), bool(eos))
+        )
+
+    def tokenize_chat(
+        self,
+        tokenizer: Any,
+        column: str = "messages",
+        *,
+        chat_template: str | None = None,
+        **variables: Any,
+    ) -> Dataset:
+        """Turns conversations into `ids`, with `loss_weights` of 1 on the assistant's turns.
+
+        `tokenizer` is one from `transformers`. Its template also gets the column `tools`, if there
+        is one, and the `variables`.
+        """
+        from pipeline.stages.chat import TokenizeChat
+        from pipeline.stages.chat_template import ChatTemplate
+
+        template = ChatTemplate(tokenizer, chat_template, variables)
+        return self._then(TokenizeChat(self._stage, template, column))
 
     # Order.
 
@@ -171,6 +237,59 @@ class Dataset:
         if index >= count:
             raise ValueError(f"shard: index must be below num_shards ({count}), not {index}")
         return self._then(shard_of(self._stage, count, index, bool(drop_remainder)))
+
+    def snapshot(
+        self,
+        path: PathLike,
+        *,
+        compression: str | None = "zstd",
+        shard_size_bytes: int | None = None,
+        pending_snapshot_expiry_seconds: float | None = None,
+        num_reader_threads: int | None = None,
+        reader_buffer_size: int | None = None,
+        num_writer_threads: int | None = None,
+        writer_buffer_size: int | None = None,
+        reader_path_prefix: PathLike = "",
+        writer_path_prefix: PathLike = "",
+        mode: str = "auto",
+        shuffle_on_read: bool = False,
+        seed: int = 0,
+        snapshot_name: str = "",
+    ) -> Dataset:
+        """Stores the outputs under `path` on the first pass, and reads them from there afterwards.
+
+        A change to the input files, the vocabulary, a parameter or a function makes a new snapshot.
+        `snapshot_name` stands in for whatever cannot be fingerprinted. `mode` is "auto", "read",
+        "write" or "passthrough". `shuffle_on_read` adds `shuffle(seed=seed)`.
+        """
+        from pipeline.snapshot.stage import add_snapshot
+
+        stored = self._then(
+            add_snapshot(
+                self._stage,
+                path,
+                compression=compression,
+                shard_size_bytes=shard_size_bytes,
+                pending_snapshot_expiry_seconds=pending_snapshot_expiry_seconds,
+                num_reader_threads=num_reader_threads,
+                reader_buffer_size=reader_buffer_size,
+                num_writer_threads=num_writer_threads,
+                writer_buffer_size=writer_buffer_size,
+                reader_path_prefix=reader_path_prefix,
+                writer_path_prefix=writer_path_prefix,
+                mode=mode,
+                snapshot_name=snapshot_name,
+            )
+        )
+        return stored.shuffle(seed=seed) if shuffle_on_read else stored
+
+    def build(self, executor: Executor | None = None, *, progress: bool = True) -> Dataset:
+        """Writes the recipe's missing snapshots now, here or on `executor`, and returns itself."""
+        from pipeline.snapshot.stage import build_snapshots
+
+        with start_workers(self._ahead) as workers:
+            build_snapshots(self._stage.refreshed(), workers, executor, progress)
+        return self
 
     def prefetch(self, buffer_size: int | None = None, *, threads: int | None = None) -> Dataset:
         """Sets, for the whole recipe, how far and with how many threads it works ahead.

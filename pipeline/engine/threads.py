@@ -122,11 +122,13 @@ class Workers:
         label: str,
         *,
         threads: int | None = None,
+        share: Callable[[T], float] | None = None,
     ) -> Iterator[U]:
         """`function` of each item, in order, errors included.
 
         It runs on the shared threads, or on `threads` of its own. Items are blocks of about
-        equal size, so capping the number in flight caps the bytes.
+        equal size, so capping the number in flight caps the bytes. Given `share`, items are
+        drawn until the shares of those in flight add up to 1.
         """
         size = self.size if threads is None else threads
         if size == 0:
@@ -135,10 +137,11 @@ class Workers:
 
         lane = _SHARED if threads is None else (label, threads)
         source, tasks = iter(items), deque[_Task[U]]()
+        shares = deque[float]()
         exhausted, failure = False, None
         try:
             while True:
-                while not exhausted and len(tasks) < 2 * size + 2:
+                while not exhausted and (sum(shares) < 1 if share else len(tasks) < 2 * size + 2):
                     asked = perf_counter()
                     try:
                         item = next(source)
@@ -148,10 +151,12 @@ class Workers:
                         exhausted, failure = True, error
                     else:
                         tasks.append(self._submit(function, item, label, lane, size))
+                        shares.append(share(item) if share else 0)
                         if perf_counter() - asked > _SLOW_SECONDS and tasks[0].done:
                             break
                 if not tasks:
                     break
+                shares.popleft()
                 with self.timed(None):
                     result = tasks.popleft().result()
                 yield result

@@ -201,27 +201,3 @@ class ShardBatches(_Shard):
             own = of_one_shape(whole, ranks).take(slice(self.index, None, ranks))
             own = replace(own, masked=own.masked or not never_padded)
             yield from (own.take(slice(step, step + 1)) for step in range(first, rounds))
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Stride(Transform):
-    """Every `count`-th output from `index` on, as it is. Taking turns restores the order."""
-
-    name = "stride"
-    count: int
-    index: int
-
-    @property
-    def length(self) -> int | None:
-        rows = self.upstream.length
-        return None if rows is None else len(range(self.index, rows, self.count))
-
-    def steps(self, request: Request, state: Any) -> Steps:
-        position, wait = state or (START, self.index)
-        with closing(
-            self.upstream.open(request.in_order()._replace(sharded=True), position)
-        ) as blocks:
-            for block in blocks:
-                own = block.table.take(np.arange(wait, len(block.table), self.count))
-                wait = (wait - len(block.table)) % self.count
-                yield block.step(own)._replace(state=(block.end, wait))

@@ -1,0 +1,1 @@
+"""The `pipeline` command: thin recipes over the public interface."""

@@ -1,0 +1,32 @@
+"""Parses the command line, runs a command, and turns bad input into one line."""
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from pipeline.cli import inspect, pack, vocab
+from pipeline.cli.terminal import note
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="pipeline", description="Files in, NumPy batches out.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in (pack, inspect, vocab):
+        module.add_commands(commands)
+    args = parser.parse_args(arguments)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
+            status = args.run(args)
+        sys.stdout.flush()
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (ValueError, LookupError, OSError, ImportError) as error:
+        note(f"pipeline: {error}")
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return status or 0

@@ -1,0 +1,64 @@
+"""What the commands print."""
+
+import sys
+from collections.abc import Iterator, Mapping
+from time import monotonic
+from typing import Any
+
+from pipeline.dataset import Dataset
+from pipeline.sources.lines import SeekableLines
+
+_REFRESH_SECONDS = 0.1
+
+
+def printable(text: object) -> str:
+    """The text on one line, with anything that a terminal would obey spelled out."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+def note(text: str) -> None:
+    print(printable(text), file=sys.stderr)
+
+
+def print_fields(fields: Mapping[str, object]) -> None:
+    width = max(len(printable(name)) for name in fields)
+    for name, value in fields.items():
+        print(f"{printable(name):{width}}  {printable(value)}")
+
+
+def listed(values: Mapping[str, Any], form: str = ",") -> str:
+    return ", ".join(f"{name} {value:{form}}" for name, value in values.items())
+
+
+class Progress:
+    """Iterates a dataset under a progress bar of its input bytes, if a terminal is watching."""
+
+    def __init__(self, dataset: Dataset, label: str) -> None:
+        self._iterator, self._label = iter(dataset), label
+        source = next(dataset._stage.lineage())
+        self._total = sum(source.files.identity()) if isinstance(source, SeekableLines) else None
+
+    @property
+    def stats(self) -> dict[str, Any]:
+        return self._iterator.stats
+
+    def __iter__(self) -> Iterator[Any]:
+        from tqdm import tqdm
+
+        shown = monotonic()
+        with (
+            self._iterator,
+            tqdm(
+                desc=self._label,
+                total=self._total,
+                unit="B",
+                unit_scale=True,
+                leave=False,
+                disable=None,
+            ) as bar,
+        ):
+            for output in self._iterator:
+                if monotonic() - shown > _REFRESH_SECONDS:
+                    shown = monotonic()
+                    bar.update(self.stats.get("bytes_read", 0) - bar.n)
+                yield output
