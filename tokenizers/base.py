@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from itertools import accumulate
+from operator import length_hint
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,7 @@ from numpy.typing import ArrayLike
 
 from pipeline.columns import Bytes, Ragged, Text
 from pipeline.columns.hashing import scramble
-from pipeline.columns.spans import span_indices
+from pipeline.columns.spans import copy_spans, offsets_of, span_indices
 from pipeline.errors import DataError
 from pipeline.tokenizers.lazy import lazy
 from pipeline.tokenizers.rows import Room, rows_ended_by, slices_of_size
@@ -20,6 +22,7 @@ from pipeline.tokenizers.rows import Room, rows_ended_by, slices_of_size
 Texts = Iterable[str] | Bytes
 # Enough text to hide the cost of a call into NumPy, and little enough to stay in the CPU's cache.
 _PART_BYTES = 2 << 20
+_SAMPLE_SIZE = 1024
 
 
 class Tokenizer(ABC):
@@ -52,20 +55,19 @@ class Tokenizer(ABC):
             raise TypeError("encode_batch takes a list of texts; use encode for one text")
         rows = texts if isinstance(texts, Bytes | list) else list(texts)
         keys = self._next_keys(len(rows)) if self.samples else None
-        parts = slices_of_size(_lengths(rows), _PART_BYTES)
+        parts = _parts_of(rows)
 
         def encode_part(part: slice) -> Ragged:
             own_keys = None if keys is None else keys[part]
-            ids = self.encode_column(self._as_text(rows[part]), keys=own_keys)
-            return Ragged(ids.values, ids.offsets)
+            return self.encode_column(self._as_text(rows[part]), keys=own_keys)
 
         threads = min(len(parts), usable_cpus()) if self.thread_safe else 1
         if threads == 1:
-            return Ragged.concatenate([encode_part(part) for part in parts])
+            return _compact(list(map(encode_part, parts)), map)
         from concurrent.futures import ThreadPoolExecutor
 
         with ThreadPoolExecutor(threads) as pool:
-            return Ragged.concatenate(list(pool.map(encode_part, parts)))
+            return _compact(list(pool.map(encode_part, parts)), pool.map)
 
     def encode_column(
         self, texts: Text, *, bos: bool = False, eos: bool = False, keys: np.ndarray | None = None
@@ -243,13 +245,38 @@ def utf8_of(text: Any) -> bytes:
         raise DataError(f"the text {text[:40]!r} is not valid Unicode: {error}") from None
 
 
-def _lengths(rows: list[Any] | Bytes) -> np.ndarray:
-    if isinstance(rows, Bytes):
-        return rows.lengths
-    try:
-        return np.fromiter(map(len, rows), np.int64, len(rows))
-    except TypeError:
-        return np.array([len(utf8_of(row)) for row in rows])
+def estimate_size(texts: list[Any]) -> int:
+    """About how long all the texts are. Asking each would take a tenth as long as encoding it."""
+    step = len(texts) // _SAMPLE_SIZE | 1  # Odd, since sources and targets often alternate.
+    return step * sum(map(length_hint, texts[::step]))
+
+
+def _parts_of(rows: list[Any] | Bytes) -> list[slice]:
+    """Runs of rows, as many for each CPU."""
+    size = int(rows.lengths.sum()) if isinstance(rows, Bytes) else estimate_size(rows)
+    if size <= _PART_BYTES // 8 or len(rows) < 2:
+        return [slice(None)]
+    cpus = min(usable_cpus(), size // (_PART_BYTES // 16))
+    count = min(cpus * -(-size // (_PART_BYTES * cpus)), len(rows))
+    return [slice(len(rows) * i // count, len(rows) * (i + 1) // count) for i in range(count)]
+
+
+def _compact(parts: list[Ragged], map_: Callable[..., Iterable[None]]) -> Ragged:
+    """The rows of all parts, end to end. `map_` runs the copies."""
+    if len(parts) == 1:
+        return Ragged(parts[0].values, parts[0].offsets)
+    offsets = offsets_of(np.concatenate([part.lengths for part in parts]))
+    values = np.empty(offsets[-1], np.int32)
+
+    def copy(part: Ragged, row: int) -> None:
+        # Rows that abut move together.
+        starts, places = part.starts, offsets[row : row + len(part) + 1]
+        runs = np.flatnonzero(np.diff(starts - places[:-1], prepend=np.inf))
+        sizes = np.diff(places[runs], append=places[-1])
+        copy_spans(part.buffer, starts[runs], values, places[runs], sizes)
+
+    list(map_(copy, parts, accumulate(map(len, parts), initial=0)))
+    return Ragged(values, offsets)
 
 
 def usable_cpus() -> int:

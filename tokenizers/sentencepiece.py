@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ from pipeline.columns import Bytes, Ragged, Text
 from pipeline.columns.hashing import uniform
 from pipeline.columns.spans import offsets_of
 from pipeline.errors import DataError
-from pipeline.tokenizers.base import Texts, Tokenizer, usable_cpus, utf8_of
+from pipeline.tokenizers.base import Texts, Tokenizer, estimate_size, usable_cpus, utf8_of
 from pipeline.tokenizers.files import FilePath, digest
 from pipeline.tokenizers.lazy import lazy
 from pipeline.tokenizers.rows import Room, ids_from_lists, replace_rows
@@ -26,6 +28,8 @@ _LEAST_FOR_CACHE = 1 << 16
 # The tables behind the cache are built once there are this many bytes of text for each piece.
 _BYTES_A_PIECE = 32
 _MOST_NBEST = 512
+# The binding's arguments for no sampling, no BOS or EOS and no reversing.
+_PLAINLY = (False, 0, 0.0, False, False, False)
 
 
 class SentencePieceTokenizer(Tokenizer):
@@ -85,7 +89,7 @@ class SentencePieceTokenizer(Tokenizer):
         if type(text) is not str or self.samples or len(text) >= _LEAST_FOR_CACHE:
             return super().encode(text)
         try:
-            return self._library.encode(text)
+            return np.frombuffer(self._encode_to_buffer(text, *_PLAINLY), np.int32)
         except (TypeError, RuntimeError, UnicodeError):
             utf8_of(text)  # Names the cause.
             raise
@@ -93,7 +97,7 @@ class SentencePieceTokenizer(Tokenizer):
     def encode_batch(self, texts: Texts) -> Ragged:
         if isinstance(texts, list) and not self.samples:
             try:
-                if not self._is_worth_caching(sum(map(len, texts))):
+                if not self._is_worth_caching(estimate_size(texts)):
                     return self._by_library(texts, usable_cpus())
             except (TypeError, RuntimeError, UnicodeError):
                 pass  # The general way names the cause.
@@ -144,6 +148,16 @@ class SentencePieceTokenizer(Tokenizer):
         library = SentencePieceProcessor(return_type="numpy")
         library.load_from_serialized_proto(self._content)
         return library
+
+    @lazy
+    def _encode_to_buffer(self) -> Callable[..., Any]:
+        """The library's Python wrapper adds a fifth to a sentence's time, so this goes round it."""
+        library = self._library
+        with suppress(AttributeError, TypeError):  # The binding is private, and may change.
+            encode = library._processor._EncodeAsBuffer
+            if bytes(encode("a test", *_PLAINLY)) == library.encode("a test").tobytes():
+                return encode
+        return lambda text, *_: library.encode(text)
 
     @lazy
     def _model(self) -> SpmModel:

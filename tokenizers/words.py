@@ -31,13 +31,15 @@ class Words(NamedTuple):
         offsets = offsets_of(lengths)
         # The running sum of these steps is the index of each id. That beats np.repeat, which
         # also holds the GIL. Where words have no ids, several jumps fall on one step.
-        jumps = ids.starts - offsets[:-1]
-        jumps[1:] -= jumps[:-1].copy()
-        steps = np.zeros(offsets[-1] + 1, np.intp)
+        shifts = ids.starts - offsets[:-1]
+        jumps = np.ones(len(shifts), np.int64)
+        jumps[0] = shifts[0]
+        jumps[1:] += shifts[1:]
+        jumps[1:] -= shifts[:-1]
+        steps = np.ones(offsets[-1] + 1, np.intp)
         steps[offsets[:-1]] = jumps
         empty = np.flatnonzero(lengths[:-1] == 0)
-        np.add.at(steps, offsets[empty], jumps[empty])
-        steps[1:] += 1
+        np.add.at(steps, offsets[empty], jumps[empty] - 1)
         values = np.empty(room.before + offsets[-1], np.int32)
         np.cumsum(steps, out=steps)
         ids.buffer.take(steps[:-1], out=values[room.before :], mode="clip")
@@ -53,7 +55,10 @@ def split_words(texts: Bytes, separators: bytes, *, keep_runs: bool = False) -> 
     rows = spaced(texts, separators[0], slack=LONGEST_KEY)
     row_ends = rows.starts + rows.lengths
     data = rows.buffer[: row_ends[-1] + 1]
-    cuts = np.flatnonzero(_is_any_of(data, separators))
+    cuts = np.flatnonzero(data <= max(separators))
+    is_cut = _is_any_of(data.take(cuts, mode="wrap"), separators)
+    if not is_cut.all():
+        cuts = cuts[is_cut]
     if keep_runs:
         keep = np.diff(cuts, prepend=0) > 1
         last = np.searchsorted(cuts, row_ends)
