@@ -1,44 +1,298 @@
-"""The functions that start a dataset."""
+"""The functions that start a dataset. Each imports its parser, to keep `import pipeline` quick."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from itertools import chain
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from pipeline.dataset import Dataset
-from pipeline.engine.checks import whole
+from pipeline.engine.checks import one_of, whole
 from pipeline.engine.values import as_column
+from pipeline.errors import DataError
 from pipeline.sources.arrays import Arrays
 from pipeline.sources.files import Files, Patterns
-from pipeline.sources.lines import MAX_RECORD_BYTES, read_lines
-from pipeline.sources.text import PlainText, TabSeparated
+from pipeline.sources.streams import MAX_RECORD_BYTES
+
+if TYPE_CHECKING:
+    from pipeline.sources.headers import TableOptions
+
+Names = Sequence[str] | str | None
+Dtypes = Mapping[str, Any] | None
 
 
 def read_text(
-    files: Patterns, *, encoding: str = "utf-8", max_record_bytes: int = MAX_RECORD_BYTES
+    files: Patterns,
+    *,
+    encoding: str = "utf-8",
+    bad_records: str = "error",
+    max_record_bytes: int = MAX_RECORD_BYTES,
 ) -> Dataset:
-    """One example a line, in the column `text`. `files` is a path, a glob, `name@N` or a list."""
-    limit = whole("max_record_bytes", max_record_bytes)
-    return Dataset(read_lines(Files.find(files), PlainText(), encoding, limit))
+    """One example a line, blank or not, in the column `text`.
+
+    `files` is a path, a glob, `name@N` or a list of those; .gz, .zst, .bz2 and .xz files are
+    decompressed. With `bad_records="skip"`, records that cannot be read are left out and counted
+    in `stats`. A record of more than `max_record_bytes` is always an error.
+    """
+    from pipeline.sources.lines import read_lines
+    from pipeline.sources.text import PlainText
+
+    reading = _reading(encoding, max_record_bytes, bad_records)
+    return Dataset(read_lines(Files.find(files), PlainText(), *reading))
 
 
 def read_tsv(
     files: Patterns,
-    columns: Sequence[str],
+    columns: Names = None,
     *,
-    dtypes: Mapping[str, Any] | None = None,
+    dtypes: Dtypes = None,
     header: bool | None = None,
+    skip_lines: int = 0,
+    separator: str = "\t",
+    quoted: bool | None = None,
     extra_fields: bool = False,
     encoding: str = "utf-8",
+    bad_records: str = "error",
     max_record_bytes: int = MAX_RECORD_BYTES,
 ) -> Dataset:
-    """One example a line, split at tabs into the text `columns`."""
-    limit = whole("max_record_bytes", max_record_bytes)
-    types = {name: np.dtype(dtype).name for name, dtype in (dtypes or {}).items()}
-    format = TabSeparated(tuple(columns), types, extra_fields, header)
-    return Dataset(read_lines(Files.find(files), format, encoding, limit))
+    """One example a line, split at tabs. Quotes are text. Other options are as in `read_text`.
+
+    Args:
+        columns: the names of the fields, or None to take them from a header. A first line that
+            has all these names is a header, and they pick from its columns.
+        dtypes: the columns that hold numbers, as in `{"score": "float32"}`. The rest are text.
+        header: whether each file has one, where the first line should not decide.
+        skip_lines: the number of lines above each file's header or first record.
+        separator: one ASCII character.
+        quoted: whether fields are quoted as in CSV. By default, only if the header's are.
+        extra_fields: lets lines have more fields than there are columns, and ignores those.
+    """
+    options = _table_options(columns, separator, quoted, header, skip_lines, extra_fields)
+    if separator is None:
+        raise ValueError("read_tsv needs a separator; read_csv finds it from the header")
+    reading = _reading(encoding, max_record_bytes, bad_records)
+    return _read_table("read_tsv", Files.find(files), options, dtypes, reading)
+
+
+def read_csv(
+    files: Patterns,
+    columns: Names = None,
+    *,
+    dtypes: Dtypes = None,
+    header: bool | None = None,
+    skip_lines: int = 0,
+    separator: str | None = None,
+    extra_fields: bool = False,
+    encoding: str = "utf-8",
+    bad_records: str = "error",
+    max_record_bytes: int = MAX_RECORD_BYTES,
+) -> Dataset:
+    """One example a record of a CSV file with a header. Quoted fields may hold line breaks.
+
+    `columns` picks from the header. For a file without one, pass `header=False` too. Unless
+    `separator` is given, it is the header's comma, semicolon, tab or bar. See `read_tsv`.
+    """
+    options = _table_options(columns, separator, True, header, skip_lines, extra_fields)
+    reading = _reading(encoding, max_record_bytes, bad_records)
+    return _read_table("read_csv", Files.find(files), options, dtypes, reading)
+
+
+def read_jsonl(
+    files: Patterns,
+    columns: Names = None,
+    *,
+    dtypes: Dtypes = None,
+    encoding: str = "utf-8",
+    bad_records: str = "error",
+    max_record_bytes: int = MAX_RECORD_BYTES,
+) -> Dataset:
+    """One example a line, each a JSON object, with a column for every key or for `columns`.
+
+    The first records settle the types: text, numbers, sequences of numbers, or Python objects for
+    anything else. `dtypes` overrides them, as in `{"ids": "int32", "note": object}`; only an
+    `object` column may be null or absent. Other options are as in `read_text`.
+    """
+    from pipeline.sources.jsonl import JsonLines, column_types, sample_records
+    from pipeline.sources.line_blocks import first_lines
+    from pipeline.sources.lines import read_lines
+
+    encoding, limit, skip = _reading(encoding, max_record_bytes, bad_records)
+    found, names, types = Files.find(files), _names(columns), _dtypes(dtypes, objects=True)
+    sample = sample_records(chain.from_iterable(first_lines(f, encoding, limit) for f in found))
+    if sample or names:
+        _check_typed(types, names or [*dict.fromkeys(chain(*sample))])
+    format = JsonLines(column_types(sample, names, types), all_keys=names is None)
+    # With no sound record to take the columns from, skipping would quietly lose everything.
+    return Dataset(read_lines(found, format, encoding, limit, skip and bool(format.types)))
+
+
+def read_parallel(
+    files: Mapping[str, Patterns],
+    *,
+    encoding: str = "utf-8",
+    bad_records: str = "error",
+    max_record_bytes: int = MAX_RECORD_BYTES,
+) -> Dataset:
+    """Line i of each file in `{"src": "train.en", "tgt": "train.de"}` makes example i.
+
+    Where a column has several files, they pair up in order. Options are as in `read_text`.
+    """
+    from pipeline.sources.lines import is_seekable
+    from pipeline.sources.parallel import SeekableParallel, StreamedParallel
+
+    if not isinstance(files, Mapping) or not files:
+        raise TypeError("read_parallel needs files by column, as in {'src': 'a.en', 'tgt': 'a.de'}")
+    encoding, limit, skip = _reading(encoding, max_record_bytes, bad_records)
+    sides = {name: Files.find(patterns) for name, patterns in files.items()}
+    if len(set(map(len, sides.values()))) > 1:
+        raise DataError(f"read_parallel needs equally many files for each column, not {sides}")
+    found = Files(chain.from_iterable(zip(*sides.values(), strict=True)))
+    kind = SeekableParallel if is_seekable(found, encoding) else StreamedParallel
+    return Dataset(kind(_names(list(sides)) or (), found, encoding, skip, limit))
+
+
+def read_parquet(
+    files: Patterns, columns: Names = None, *, dtypes: Dtypes = None, bad_records: str = "error"
+) -> Dataset:
+    """One example a row, with every column or only `columns`. Needs the `parquet` extra.
+
+    Strings, bytes, numbers and lists of numbers become columns of those, in which a null is a bad
+    record. Other types, and columns that `dtypes` makes `object`, hold Python objects.
+    """
+    from pipeline.sources.arrow import Parquet
+
+    types = _dtypes(dtypes, objects=True)
+    return Dataset(Parquet(Files.find(files), _names(columns), types, _skips(bad_records)))
+
+
+def from_arrow(
+    table: Any, columns: Names = None, *, dtypes: Dtypes = None, bad_records: str = "error"
+) -> Dataset:
+    """The rows of a `pyarrow.Table` or a Hugging Face `datasets.Dataset`, as in `read_parquet`.
+
+    Whatever else exports an Arrow stream works too, such as a pandas or Polars data frame.
+    """
+    from pipeline.sources.arrow import ArrowTable, chosen_names, table_and_rows
+
+    table, rows = table_and_rows(table)
+    types = _dtypes(dtypes, objects=True)
+    names = chosen_names("from_arrow", table.column_names, _names(columns), types)
+    arrays = {name: table[name] for name in names}
+    return Dataset(ArrowTable(arrays, types, _skips(bad_records), rows))
 
 
 def from_arrays(columns: Mapping[str, Any]) -> Dataset:
     """Examples from arrays, `Ragged`s, or lists of strings, numbers or sequences."""
     return Dataset(Arrays({name: as_column(name, values) for name, values in columns.items()}))
+
+
+def from_iterable(factory: Callable[[], Iterable[Mapping[str, Any]]]) -> Dataset:
+    """The dicts that `factory()` yields. Each pass calls it again, and must get the same ones."""
+    from pipeline.sources.iterable import FromIterable
+
+    if not callable(factory):
+        raise TypeError(
+            "from_iterable needs a function that returns the examples, so that every pass can start"
+            " again: pass a generator function without calling it, or `lambda: examples`"
+        )
+    return Dataset(FromIterable(factory))
+
+
+def _read_table(
+    reader: str,
+    files: Files,
+    options: "TableOptions",
+    dtypes: Dtypes,
+    reading: tuple[str, int, bool],
+) -> Dataset:
+    from pipeline.sources.delimited import Delimited
+    from pipeline.sources.headers import Head
+    from pipeline.sources.line_blocks import first_lines
+    from pipeline.sources.lines import read_lines
+
+    def first_head() -> Head:
+        for file in files:
+            with closing(first_lines(file, *reading[:2])) as lines:
+                if (head := Head(file.path, lines, options)).rows:
+                    break
+        return head
+
+    if options.quoted is None and options.header is not False and first_head().has_quoted_header():
+        options = replace(options, quoted=True)
+    names, types = options.columns or first_head().layout()[0].names, _dtypes(dtypes)
+    if names:
+        _check_typed(types, names)
+    numbers = {name: types[name] for name in names if types.get(name, "str") != "str"}
+    return Dataset(read_lines(files, Delimited(reader, options, names, numbers), *reading))
+
+
+def _table_options(
+    columns: Names,
+    separator: str | None,
+    quoted: bool | None,
+    header: bool | None,
+    skip_lines: int,
+    extra_fields: bool,
+) -> "TableOptions":
+    from pipeline.sources.headers import TableOptions
+
+    for name, value in (("quoted", quoted), ("header", header)):
+        if not (value is None or isinstance(value, bool)):
+            raise TypeError(f"{name} must be True, False or None, not {value!r}")
+    if separator is not None and not (
+        isinstance(separator, str) and len(separator.encode()) == 1 and separator not in '\r\n"\0'
+    ):
+        raise ValueError(
+            f"separator must be one ASCII character but a quote or a line end, not {separator!r}"
+        )
+    if columns is None and header is False:
+        raise ValueError("with header=False, pass the names of the fields as columns=")
+    skipped = whole("skip_lines", skip_lines, 0)
+    if skipped > 1000:
+        raise ValueError("skip_lines is for titles of up to 1000 lines; use skip() for records")
+    return TableOptions(_names(columns), separator, quoted, header, skipped, bool(extra_fields))
+
+
+def _reading(encoding: str, max_record_bytes: int, bad_records: str) -> tuple[str, int, bool]:
+    try:
+        "".encode(encoding)
+    except LookupError:
+        raise ValueError(f"encoding must be one such as 'utf-8', not {encoding!r}") from None
+    return encoding, whole("max_record_bytes", max_record_bytes), _skips(bad_records)
+
+
+def _skips(bad_records: str) -> bool:
+    one_of("bad_records", bad_records, ("error", "skip"))
+    return bad_records == "skip"
+
+
+def _names(columns: Names) -> tuple[str, ...] | None:
+    if columns is None:
+        return None
+    names = (columns,) if isinstance(columns, str) else tuple(columns)
+    if isinstance(columns, Mapping | set) or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"columns must be a list of names, not {columns!r}; types go in dtypes=")
+    if not names or len(set(names)) < len(names):
+        raise ValueError(f"columns must be one or more different names, not {list(names)}")
+    return names
+
+
+def _dtypes(dtypes: Dtypes, objects: bool = False) -> dict[str, str]:
+    """Each as "str", "object" or the name of a dtype, which JSON can hold."""
+    if not isinstance(dtypes or {}, Mapping):
+        raise TypeError(f"dtypes must be a dict such as {{'score': 'float32'}}, not {dtypes!r}")
+    names = {}
+    for column, given in (dtypes or {}).items():
+        dtype = np.dtype(given)
+        if given is None or dtype.kind not in "biufU" + "O" * objects:
+            choices = "a numeric dtype, bool, str or object" if objects else "numeric, bool or str"
+            raise ValueError(f"dtypes: that of {column!r} must be {choices}, not {given!r}")
+        names[column] = "str" if dtype.kind == "U" else dtype.name
+    return names
+
+
+def _check_typed(dtypes: Mapping[str, str], names: Sequence[str]) -> None:
+    if unknown := [name for name in dtypes if name not in names]:
+        raise ValueError(f"dtypes: there is no column {unknown[0]!r}; there are {list(names)}")

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from codecs import BOM_UTF8
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import groupby
-from operator import itemgetter
 from typing import IO, Any, ClassVar
 
 import numpy as np
@@ -17,22 +17,28 @@ from pipeline.columns import Text
 from pipeline.columns.spans import offsets_of
 from pipeline.engine.block import BLOCK_BYTES, Counts, add_counts
 from pipeline.engine.stage import SETTING, Kinds
-from pipeline.engine.table import CHUNK, PLACE, Columns, make_keys
+from pipeline.engine.table import CHUNK, EMPTY, PLACE, Columns, Index, join_tables, make_keys
 from pipeline.errors import DataError
+from pipeline.sources.bad_records import BadLine, parse_good_rows
 from pipeline.sources.base import Piece, SeekableSource, SequentialSource, Source, chunk_size
 from pipeline.sources.files import Files
-from pipeline.sources.streams import is_compressed, is_utf8, open_utf8
+from pipeline.sources.line_blocks import (
+    CR_ONLY,
+    LineBlock,
+    check_lines,
+    first_lines,
+    has_cr_line_ends,
+    line_blocks,
+    line_breaks,
+    lines_of,
+    other_kind_of_file,
+    too_long,
+)
+from pipeline.sources.streams import MAX_RECORD_BYTES, compression_of, is_utf8
 
-MAX_RECORD_BYTES = 256 << 20
-_STREAM_PIECE_BYTES = 512 << 10  # Part of the order of a shuffle, and so of saved state.
+__all__ = ["MAX_RECORD_BYTES", "BadLine", "LineFormat", "is_seekable", "read_lines"]
+
 _MAX_COUNTED_BYTES = 1 << 30  # Further into a file, an error gives the offset and not the line.
-
-
-class BadLine(Exception):
-    """A format's complaint about one of the lines that it was given."""
-
-    def __init__(self, row: int, cause: str) -> None:
-        self.row, self.cause = row, cause
 
 
 class LineFormat(ABC):
@@ -46,16 +52,33 @@ class LineFormat(ABC):
 
     @abstractmethod
     def parse(self, lines: Text, keys: np.ndarray) -> tuple[Columns, Counts]:
-        """Raises `BadLine` at the first bad one. A file's first line has `PLACE` 0."""
+        """Raises `BadLine`, and is then called again without the lines that it named."""
+
+    def for_file(self, path: str, head: Iterator[bytes]) -> tuple[LineFormat, int]:
+        """The format of one file, and the size of the lines in `head` that are not records."""
+        return self, 0
+
+    @property
+    def record_ends(self) -> Callable[[bytes, np.ndarray], np.ndarray] | None:
+        """For records that may span lines: picks, of the LFs in some bytes, those that end one."""
+        return None
 
     def identity(self) -> dict[str, Any]:
         return dict(vars(self))
 
 
-def read_lines(files: Files, format: LineFormat, encoding: str, max_record_bytes: int) -> Source:
-    if is_utf8(encoding) and not any(map(is_compressed, files)):
-        return SeekableLines(files, format, max_record_bytes)
-    return StreamedLines(files, format, max_record_bytes, encoding)
+def is_seekable(files: Files, encoding: str) -> bool:
+    return is_utf8(encoding) and not any(compression_of(file.path) for file in files)
+
+
+def read_lines(
+    files: Files, format: LineFormat, encoding: str, max_record_bytes: int, skip_bad: bool = False
+) -> Source:
+    seekable = is_seekable(files, encoding) and format.record_ends is None
+    kind = SeekableLines if seekable else StreamedLines
+    return kind(
+        files, format, max_record_bytes, "utf-8" if is_utf8(encoding) else encoding, skip_bad
+    )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -63,6 +86,8 @@ class _Lines(Source):
     files: Files
     format: LineFormat
     max_record_bytes: int = field(default=MAX_RECORD_BYTES, metadata=SETTING)
+    encoding: str = "utf-8"
+    skip_bad: bool = False
 
     @property
     def name(self) -> str:  # type: ignore[override]
@@ -72,39 +97,37 @@ class _Lines(Source):
     def kinds(self) -> Kinds | None:
         return self.format.kinds
 
-    def _parse(self, data: bytes, keys_at: Callable[[np.ndarray], np.ndarray]) -> Piece:
-        """Parses lines that each end in LF. `keys_at` gives the keys of those at some offsets."""
-        buffer = np.frombuffer(data, np.uint8)
-        breaks = np.flatnonzero(buffer == ord("\n"))
-        starts = np.concatenate([[0], breaks + 1])[:-1]
-        keys = keys_at(starts)
-        ends = breaks - (buffer[breaks - 1] == ord("\r"))
-        for row in np.flatnonzero(keys[:, PLACE] == 0).tolist():
-            starts[row] += len(BOM_UTF8) * data.startswith(BOM_UTF8, starts[row])
-        lines, bad = Text.from_spans(buffer, starts, ends - starts), None
-        try:
-            data.decode()
-        except UnicodeDecodeError as error:
-            cause = (
-                f"byte {data[error.start]:#04x} is not valid UTF-8; if the file has another"
-                " encoding, such as utf-16 or latin-1, pass it as encoding="
-            )
-            bad = BadLine(int(np.searchsorted(breaks, error.start)), cause)
-        while True:  # Again after a bad line, for the lines before it.
-            good = slice(0, bad.row if bad else None)
-            try:
-                table, counts = self.format.parse(lines[good], keys[good])
-                break
-            except BadLine as error:
-                bad = error
-        failure = DataError(f"{self.locate(keys[bad.row])}: {bad.cause}") if bad else None
-        return Piece(table, add_counts(counts, {"bytes_read": len(data)}), failure)
+    @cached_property
+    def _layouts(self) -> dict[int, tuple[LineFormat, int]]:
+        return {}
 
-    def _too_long(self, key: np.ndarray) -> DataError:
-        return DataError(
-            f"{self.locate(key)}: the line is longer than max_record_bytes"
-            f" ({self.max_record_bytes}); raise that if the file is sound"
-        )
+    def _layout(self, number: int) -> tuple[LineFormat, int]:
+        """`LineFormat.for_file`, found when the file is first read."""
+        if number not in self._layouts:
+            file = self.files[number]
+            with closing(first_lines(file, self.encoding, self.max_record_bytes)) as head:
+                self._layouts[number] = self.format.for_file(file.path, head)
+        return self._layouts[number]
+
+    def _parse(self, format: LineFormat, lines: Text, keys: np.ndarray) -> Piece:
+        def parse(rows: Index) -> tuple[Columns, Counts]:
+            check_lines(lines[rows], self.encoding, self.max_record_bytes)
+            return format.parse(lines[rows], keys[rows])
+
+        counts = {"bytes_read": len(lines.buffer)}
+        return parse_good_rows(parse, keys, self.locate, self.skip_bad, counts)
+
+
+@dataclass
+class _Range:
+    """Neighbouring chunks of a file, and once they are read, the lines that start in them."""
+
+    file: int
+    start: int
+    stop: int
+    format: LineFormat | None = None
+    data: bytes | memoryview = b""
+    error: DataError | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -131,45 +154,99 @@ class SeekableLines(_Lines, SeekableSource):
         return np.searchsorted(self._first_chunks, chunks, "right") - 1
 
     def read(self, chunks: np.ndarray) -> Piece:
+        ranges = self._read_ranges(chunks)
+        failed = next((i for i, each in enumerate(ranges) if each.error), len(ranges) - 1)
+        filled = (each for each in ranges[: failed + 1] if each.data)
+        pieces = []
+        # Files whose columns lie in the same order, as nearly all do, are parsed together.
+        for format, alike in groupby(filled, lambda each: each.format or self.format):
+            pieces.append(self._parse(format, *self._lines(list(alike))))
+            if pieces[-1].error:
+                break
+        return Piece(
+            join_tables([piece.table for piece in pieces] or [EMPTY]).gather(),
+            add_counts(*(piece.counts for piece in pieces)),
+            (pieces[-1].error if pieces else None) or ranges[failed].error,
+        )
+
+    def _read_ranges(self, chunks: np.ndarray) -> list[_Range]:
         files, size = self._file_of(chunks), self._chunk_bytes
-        # Neighbouring chunks are read in one go.
         runs = np.flatnonzero(np.r_[True, (np.diff(chunks) != 1) | (np.diff(files) != 0)])
         starts = (chunks - self._first_chunks[files])[runs] * size
         stops = starts + np.diff(np.r_[runs, len(chunks)]) * size
-        files, parts = files[runs], [b""] * len(runs)
-        ranges = sorted(
-            zip(files.tolist(), starts.tolist(), stops.tolist(), range(len(runs)), strict=True)
-        )
-        for number, in_file in groupby(ranges, itemgetter(0)):
-            with self.files[number].open() as stream:
-                for _, start, stop, run in in_file:
-                    starts[run], parts[run] = self._lines_in(stream, number, start, stop)
-        borders = offsets_of(np.array([len(part) for part in parts]))
+        ranges = list(map(_Range, files[runs].tolist(), starts.tolist(), stops.tolist()))
+        in_order = sorted(ranges, key=lambda each: (each.file, each.start))
+        for number, group in groupby(in_order, lambda each: each.file):
+            in_file = list(group)
+            try:
+                with self.files[number].open() as stream:
+                    format, first = self._first_record(stream, number)
+                    for each in in_file:
+                        each.format = format
+                        self._fill(each, stream, first)
+            except DataError as error:
+                for each in in_file:
+                    each.data, each.error = b"", error
+        return ranges
 
-        def keys_at(offsets: np.ndarray) -> np.ndarray:
-            run = np.searchsorted(borders, offsets, "right") - 1
-            places = offsets + (starts - borders[:-1])[run]
-            return make_keys(self._first_chunks[files][run] + places // size, places)
+    @cached_property
+    def _first_records(self) -> dict[int, int]:
+        return {}
 
-        return self._parse(b"".join(parts), keys_at)
+    def _first_record(self, stream: IO[bytes], number: int) -> tuple[LineFormat, int]:
+        """The file's format, and the offset after its byte-order mark and its header."""
+        format, skipped = self._layout(number)
+        if number not in self._first_records:
+            start = stream.read(8)
+            if cause := other_kind_of_file(start):
+                raise DataError(f"{self.files[number].path}, line 1: {cause}")
+            self._first_records[number] = skipped + len(BOM_UTF8) * start.startswith(BOM_UTF8)
+        return format, self._first_records[number]
 
-    def _lines_in(self, stream: IO[bytes], number: int, start: int, stop: int) -> tuple[int, bytes]:
-        """The offset and the bytes of the lines that start in a range."""
-        origin, stop = max(start - 1, 0), min(stop, self.files[number].size)
+    def _fill(self, span: _Range, stream: IO[bytes], first_record: int) -> None:
+        """Reads the lines that start in the range, and moves its `start` to the first of them."""
+        origin = max(span.start - 1, first_record)
+        last = min(span.stop, self.files[span.file].size) - origin - 1
+        if last < 0:
+            return
         stream.seek(origin)
-        data, last = stream.read(stop - origin + 1024), stop - origin - 1
-        first = data.find(b"\n", 0, last) + 1 if start else 0
-        if start and not first:
-            return start, b""
-        parts, size = [], 0
-        while not (end := data.find(b"\n", last) + 1):
-            parts.append(data)
-            size += len(data)
-            line_start = parts[0].rfind(b"\n") + 1
-            if size - line_start > self.max_record_bytes:
-                raise self._too_long(np.array([self._first_chunks[number], origin + line_start]))
-            data, last = stream.read(min(4 * size, 16 * BLOCK_BYTES)) or b"\n", 0
-        return origin + first, b"".join([*parts, data[:end]])[first:]
+        data = stream.read(last + 1025)
+        first = data.find(b"\n", 0, last) + 1 if span.start > first_record else 0
+        if span.start > first_record and not first:
+            return
+        span.start = origin + first
+        if end := data.find(b"\n", last) + 1:
+            span.data = memoryview(data)[first:end]
+            return
+        # The last line runs on. It is measured before it is held, in case it is past the limit.
+        whole, size = data.rfind(b"\n") + 1, len(data)
+        while not end and size - whole <= self.max_record_bytes + 1:
+            more = stream.read(min(4 * size, BLOCK_BYTES))
+            if (found := more.find(b"\n") + 1) or not more:
+                end = size + found
+            size += len(more)
+        cause = None if end else too_long(self.max_record_bytes)
+        if end > len(data):
+            stream.seek(origin)
+            data = stream.read(end)
+        if end and not data.endswith(b"\n"):
+            if span.start == first_record and not whole and has_cr_line_ends(data):
+                cause = CR_ONLY
+            data += b"\n"
+        span.data = memoryview(data)[first : whole if cause else None]
+        if cause:
+            key = np.array([self._first_chunks[span.file], origin + whole])
+            span.error = DataError(f"{self.locate(key)}: {cause}")
+
+    def _lines(self, ranges: list[_Range]) -> tuple[Text, np.ndarray]:
+        data = b"".join([each.data for each in ranges])
+        lines = lines_of(data, line_breaks(data))
+        files, starts, sizes = np.array([(r.file, r.start, len(r.data)) for r in ranges]).T
+        borders = offsets_of(sizes)
+        counts = np.diff(np.searchsorted(lines.starts, borders))
+        places = lines.starts + np.repeat(starts - borders[:-1], counts)
+        chunks = np.repeat(self._first_chunks[files], counts) + places // self._chunk_bytes
+        return lines, make_keys(chunks, places)
 
     def locate(self, key: np.ndarray) -> str:
         file, offset = self.files[self._file_of(key[CHUNK])], int(key[PLACE])
@@ -183,29 +260,24 @@ class SeekableLines(_Lines, SeekableSource):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class StreamedLines(_Lines, SequentialSource):
-    """A chunk is a compressed or re-encoded file. A line's `PLACE` is its number, from 0."""
-
-    encoding: str = "utf-8"
+    """A chunk is a compressed, re-encoded or quoted file. `PLACE` is a line's number, from 0."""
 
     @property
     def num_chunks(self) -> int:
         return len(self.files)
 
     def stream(self, chunk: int) -> Generator[Callable[[], Piece], None, None]:
-        line = 0
+        def parse(block: LineBlock) -> Piece:
+            keys = make_keys(chunk, block.numbers)
+            return self._parse(format, lines_of(block.data, block.breaks), keys)
 
-        def keys_from(first: int, offsets: np.ndarray) -> np.ndarray:
-            return make_keys(chunk, first + np.arange(len(offsets)))
-
-        with open_utf8(self.files[chunk], self.encoding) as stream:
-            while data := stream.read(_STREAM_PIECE_BYTES):
-                data += stream.readline(self.max_record_bytes + 1)
-                if not data.endswith(b"\n"):
-                    if len(data) - data.rfind(b"\n") - 1 > self.max_record_bytes:
-                        raise self._too_long(np.array([chunk, line + data.count(b"\n")]))
-                    data += b"\n"
-                yield partial(self._parse, data, partial(keys_from, line))
-                line += data.count(b"\n")
+        format, skipped = self._layout(chunk)
+        blocks = line_blocks(
+            self.files[chunk], self.encoding, self.max_record_bytes, skipped, format.record_ends
+        )
+        with closing(blocks):
+            for block in blocks:
+                yield partial(parse, block)
 
     def locate(self, key: np.ndarray) -> str:
         return f"{self.files[key[CHUNK]].path}, line {key[PLACE] + 1}"

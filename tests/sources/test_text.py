@@ -63,7 +63,7 @@ def test_a_line_past_the_limit_is_refused(path):
 
 
 def test_streams_are_interleaved_by_a_shuffle_and_resume(tmp_path, monkeypatch):
-    monkeypatch.setattr("pipeline.sources.lines._STREAM_PIECE_BYTES", 4)
+    monkeypatch.setattr("pipeline.sources.line_blocks._STREAM_PIECE_BYTES", 4)
     for i in range(9):
         saved(tmp_path / f"{i}.gz", f"{i}\n".encode() * 9)
     shuffled = read_text(tmp_path / "*.gz").shuffle(buffer_size=6)

@@ -1,0 +1,139 @@
+"""Examples from the user's own iterable."""
+
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from copy import copy
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+
+from pipeline.columns import Ragged
+from pipeline.engine.block import BLOCK_BYTES
+from pipeline.engine.table import EMPTY, PLACE, Columns, make_keys
+from pipeline.engine.values import Column, as_column, kind_of, object_column, spec_of
+from pipeline.errors import DataError
+from pipeline.sources.bad_records import shown
+from pipeline.sources.base import Piece, SequentialSource
+
+_PIECE_ROWS = 256  # Few enough that a slow generator's first example comes soon.
+_MUTABLE = frozenset([np.ndarray, list, dict, bytearray])
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class FromIterable(SequentialSource):
+    """One chunk. Its first examples settle each column's kind and dtype."""
+
+    name = "from_iterable"
+    factory: Callable[[], Iterable[Mapping[str, Any]]]
+
+    @property
+    def num_chunks(self) -> int:
+        return 1
+
+    def locate(self, key: np.ndarray) -> str:
+        return f"from_iterable, example {key[PLACE]}"
+
+    def stream(self, chunk: int) -> Generator[Callable[[], Piece], None, None]:
+        examples = iter(self.factory())
+        try:
+            model, done = None, 0
+            for rows in self._groups(examples):
+                model = model or self._model(rows)
+                yield partial(self._piece, rows, done, model)
+                done += len(rows)
+        finally:
+            if isinstance(examples, Generator):
+                examples.close()
+
+    def _groups(self, examples: Iterator[Any]) -> Iterator[list[dict[str, Any]]]:
+        """Copies of the examples, since a generator may fill one dict or array again and again."""
+        if not (first := list(islice(examples, 1))):
+            return
+        names = self._checked(first[0], 0).keys()
+        size = sum(getattr(value, "nbytes", 0) for value in first[0].values())
+        size += sum(len(value) for value in first[0].values() if isinstance(value, str | bytes))
+        count, rows = max(1, min(_PIECE_ROWS, 4 * BLOCK_BYTES // max(size, 1))), []
+        try:
+            for index, example in enumerate(chain(first, examples)):
+                row = dict(example if type(example) is dict else self._checked(example, index))
+                if row.keys() != names:
+                    raise DataError(
+                        f"from_iterable, example {index}: it has the columns {list(row)}, after"
+                        f" {list(names)}"
+                    )
+                if not _MUTABLE.isdisjoint(map(type, row.values())):
+                    row = {k: copy(v) if type(v) in _MUTABLE else v for k, v in row.items()}
+                rows.append(row)
+                if len(rows) == count:
+                    full, rows = rows, []
+                    yield full
+        except Exception:
+            yield from filter(None, [rows])
+            raise
+        yield from filter(None, [rows])
+
+    def _checked(self, example: Any, index: int) -> dict[str, Any]:
+        if not isinstance(example, Mapping):
+            raise DataError(
+                f"from_iterable, example {index}: it is a {type(example).__name__}, not a dict"
+                " of columns such as {'text': ...}"
+            )
+        return dict(example)
+
+    def _model(self, rows: list[dict[str, Any]]) -> dict[str, Column]:
+        """Each column of the first rows, or of the very first if the others do not go with it."""
+        model = {}
+        for name in rows[0]:
+            values = [row[name] for row in rows]
+            try:
+                model[name] = as_column(name, values)
+            except DataError:
+                model[name] = as_column(name, values[:1])
+            if kind_of(model[name]) == "object" and isinstance(values[0], str | bytes):
+                model[name] = as_column(name, values[:1])
+        return model
+
+    def _piece(self, rows: list[dict[str, Any]], first: int, model: dict[str, Column]) -> Piece:
+        if not rows:
+            return Piece(EMPTY)
+        columns = {}
+        for name, like in model.items():
+            values = [row[name] for row in rows]
+            if (column := _column_like(name, values, like)) is None:
+                fits = (_column_like(name, [value], like) is not None for value in values)
+                bad = next((row for row, fit in enumerate(fits) if not fit), 0)
+                before = self._piece(rows[:bad], first, model)
+                dtype, shape = spec_of(like)
+                error = DataError(
+                    f"from_iterable, example {first + bad}: {name!r} is {shown(values[bad])}, but"
+                    f" the first examples hold {getattr(dtype, '__name__', dtype)} of shape"
+                    f" {shape}; give them all one type"
+                )
+                return before._replace(error=before.error or error)
+            columns[name] = column
+        return Piece(Columns(columns, make_keys(0, first + np.arange(len(rows)))))
+
+
+def _column_like(name: str, values: list[Any], like: Column) -> Column | None:
+    """The values in a column of the same kind and dtype, if that changes none of them."""
+    if kind_of(like) == "object":
+        return object_column(values)
+    try:
+        column = as_column(name, values)
+    except (DataError, UnicodeEncodeError):
+        return None
+    if kind_of(column) != kind_of(like):
+        return None
+    if spec_of(column) == spec_of(like):
+        return column
+    flat = column.values if isinstance(column, Ragged) else column
+    shape = spec_of(like).shape[isinstance(like, Ragged) :]
+    if (len(flat) and flat.shape[1:] != shape) or not np.can_cast(flat.dtype, np.float64):
+        return None
+    with np.errstate(all="ignore"):
+        cast = flat.astype(like.dtype).reshape(-1, *shape)
+    if len(flat) and not np.array_equal(cast, flat, equal_nan=True):
+        return None
+    return Ragged(cast, column.offsets) if isinstance(column, Ragged) else cast

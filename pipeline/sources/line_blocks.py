@@ -1,0 +1,181 @@
+"""Whole lines out of bytes: cutting a stream into blocks of them, and checking their text."""
+
+from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
+from collections.abc import Callable, Generator
+from contextlib import closing
+from io import BytesIO
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+
+from pipeline.columns import Bytes, Text
+from pipeline.errors import DataError
+from pipeline.sources.bad_records import BadLine
+from pipeline.sources.files import File
+from pipeline.sources.streams import Stream, is_utf8, open_utf8
+
+LF, CR = b"\n\r"
+CR_ONLY = "lines end in CR alone, as on old Macs; save the file with LF or CRLF line ends"
+
+_STREAM_PIECE_BYTES = 512 << 10  # Part of the order of a shuffle, and so of saved state.
+_HEAD_LINES = 10_000
+_UNCLOSED = "a quote that opens in this record is not closed"
+_OTHER_FILES = {
+    (BOM_UTF16_LE, BOM_UTF16_BE): "the file is UTF-16, not UTF-8; pass encoding='utf-16'",
+    (b"\x1f\x8b",): "the file is gzip data, not text; give it a name that ends in .gz",
+    (b"\x28\xb5\x2f\xfd",): "the file is zstd data, not text; give it a name that ends in .zst",
+    (b"\xfd7zXZ",): "the file is xz data, not text; give it a name that ends in .xz",
+    (b"PK\x03\x04",): "the file is a zip archive or a workbook, not text; unpack or export it",
+    (b"PAR1\x15",): "the file is Parquet, not text; use read_parquet",
+}
+
+
+class LineBlock(NamedTuple):
+    data: bytes
+    breaks: np.ndarray  # The LF that ends each record. The last is the last byte.
+    numbers: np.ndarray  # The line on which each record starts, from 0.
+
+
+def line_breaks(data: bytes) -> np.ndarray:
+    return np.flatnonzero(np.frombuffer(data, np.uint8) == LF)
+
+
+def lines_of(data: bytes, breaks: np.ndarray) -> Text:
+    """The lines without their LF or CRLF, as spans. Their encoding is not checked yet."""
+    buffer = np.frombuffer(data, np.uint8)
+    starts = np.concatenate([[0], breaks + 1])[:-1]
+    return Text.from_spans(buffer, starts, breaks - (buffer[breaks - 1] == CR) - starts)
+
+
+def too_long(limit: int) -> str:
+    return f"the record is longer than max_record_bytes ({limit}); raise that if the file is sound"
+
+
+def other_kind_of_file(start: bytes) -> str | None:
+    """Why a file with these first bytes is not text, which no skipping of lines would mend."""
+    return next((cause for marks, cause in _OTHER_FILES.items() if start.startswith(marks)), None)
+
+
+def has_cr_line_ends(only_line: bytes) -> bool:
+    """Whether a file that holds no LF is really several lines."""
+    return only_line.endswith(b"\r") and only_line.count(b"\r") > 1
+
+
+def check_lines(lines: Text, encoding: str, limit: int) -> None:
+    """Raises `BadLine` for lines that are past the limit or are not UTF-8."""
+    if len(long := np.flatnonzero(lines.lengths > limit)):
+        raise BadLine(long, too_long(limit), skippable=False)
+    if not _is_valid_utf8(lines.buffer) and (bad := invalid_utf8_rows(lines)):
+        raise BadLine(
+            bad,
+            f"the line is not valid {'UTF-8' if is_utf8(encoding) else encoding}; if the file has"
+            " another encoding, such as cp1252, latin-1 or utf-16, pass it as encoding=",
+        )
+
+
+def invalid_utf8_rows(column: Bytes) -> list[int]:
+    rows = enumerate(Bytes.tolist(column))
+    return [row for row, data in rows if data.decode(errors="ignore").encode() != data]
+
+
+def _is_valid_utf8(buffer: np.ndarray) -> bool:
+    # Decoding holds the GIL. Most text is mostly ASCII, of which one byte between the runs of
+    # other bytes is enough to give the same verdict.
+    kept = buffer >= 0x80
+    if np.count_nonzero(kept) < len(buffer) // 16:
+        kept[1:] |= kept[:-1].copy()
+        buffer = buffer[np.flatnonzero(kept)]
+    try:
+        str(buffer.data, "utf-8")
+    except UnicodeDecodeError:
+        return False
+    return True
+
+
+def line_blocks(
+    file: File,
+    encoding: str,
+    limit: int,
+    skip_bytes: int = 0,
+    record_ends: Callable[[bytes, np.ndarray], np.ndarray] | None = None,
+) -> Generator[LineBlock, None, None]:
+    """A file's records, after its byte-order mark and the whole lines in `skip_bytes` more.
+
+    `record_ends` picks, of the LFs in some bytes, those that end a record. The whole records
+    before a fault come out before its error.
+    """
+    with open_utf8(file, encoding) as stream:
+        reader = _Reader(file, stream, limit)
+        data, ended = reader.start(skip_bytes), False
+        while True:
+            breaks = line_breaks(data)
+            ends = record_ends(data, breaks) if record_ends and len(breaks) else breaks
+            if len(ends):
+                after = np.arange(len(ends)) if ends is breaks else np.searchsorted(breaks, ends)
+                size, numbers = ends[-1] + 1, reader.line + np.concatenate([[0], after[:-1] + 1])
+                yield LineBlock(data[:size], ends, numbers)
+                reader.line, data = reader.line + int(after[-1]) + 1, data[size:]
+            if data and ended:
+                raise reader.fault(_UNCLOSED)
+            if len(data) > limit + 1:
+                raise reader.fault(too_long(limit) + f". Perhaps {_UNCLOSED}" * (b"\n" in data))
+            if len(longer := reader.extend(data)) > len(data):
+                data = longer
+            elif not data:
+                return
+            elif reader.line == 0 and has_cr_line_ends(data):
+                raise reader.fault(CR_ONLY)
+            else:
+                data, ended = data + b"\n", True
+
+
+class _Reader:
+    """A stream, and the line that its errors name."""
+
+    def __init__(self, file: File, stream: Stream, limit: int) -> None:
+        self._path, self._stream, self._limit, self.line = file.path, stream, limit, 0
+
+    def fault(self, cause: str) -> DataError:
+        return DataError(f"{self._path}, line {self.line + 1}: {cause}")
+
+    def _read(self) -> bytes:
+        try:
+            return self._stream.read(_STREAM_PIECE_BYTES)
+        except DataError as error:
+            raise self.fault(str(error).removeprefix(f"{self._path}: ")) from None
+
+    def start(self, skip_bytes: int) -> bytes:
+        if cause := other_kind_of_file(data := self._read()):
+            raise self.fault(cause)
+        skip_bytes += len(BOM_UTF8) * data.startswith(BOM_UTF8)
+        while data and skip_bytes > len(data):
+            self.line, skip_bytes = self.line + data.count(b"\n"), skip_bytes - len(data)
+            data = self._read()
+        self.line += data.count(b"\n", 0, skip_bytes)
+        return data[skip_bytes:]
+
+    def extend(self, unfinished: bytes) -> bytes:
+        """A record's start with what follows, to past an LF if there is one."""
+        # Growing by a share keeps the cost of a record of many lines linear.
+        parts, size, wanted = [unfinished], len(unfinished), len(unfinished) * 3 // 2
+        has_break = False
+        while not (has_break and size >= wanted):
+            if size > self._limit + 1 and not has_break:
+                raise self.fault(too_long(self._limit))
+            try:
+                parts.append(self._read())
+            except DataError:
+                if not has_break:
+                    raise
+                break  # The stream raises it again, after these lines.
+            if not parts[-1]:
+                break
+            size, has_break = size + len(parts[-1]), has_break or b"\n" in parts[-1]
+        return b"".join(parts)
+
+
+def first_lines(file: File, encoding: str, limit: int) -> Generator[bytes, None, None]:
+    """A file's first lines one by one, each with its LF, for a look at its header."""
+    with closing(line_blocks(file, encoding, limit)) as blocks:
+        yield from islice((line for block in blocks for line in BytesIO(block.data)), _HEAD_LINES)

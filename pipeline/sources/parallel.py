@@ -1,0 +1,190 @@
+"""Parallel text: line i of each column's file belongs to example i."""
+
+from __future__ import annotations
+
+from codecs import BOM_UTF8
+from collections.abc import Callable, Generator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from pipeline.columns import Text
+from pipeline.columns.spans import offsets_of, span_indices
+from pipeline.engine.block import BLOCK_BYTES, Counts
+from pipeline.engine.stage import SETTING, Kinds
+from pipeline.engine.table import CHUNK, PLACE, Columns, Index, make_keys
+from pipeline.errors import DataError
+from pipeline.sources.bad_records import BadLine, parse_good_rows
+from pipeline.sources.base import Piece, SeekableSource, SequentialSource, Source, chunk_size
+from pipeline.sources.files import File, Files
+from pipeline.sources.line_blocks import check_lines, line_blocks, line_breaks, lines_of
+from pipeline.sources.streams import MAX_RECORD_BYTES
+
+_MAX_CHUNK_LINES = 128
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Parallel(Source):
+    """A part is one file for each column. A line's `PLACE` is its number, from 0."""
+
+    name = "read_parallel"
+    names: tuple[str, ...]
+    files: Files  # Part by part.
+    encoding: str = "utf-8"
+    skip_bad: bool = False
+    max_record_bytes: int = field(default=MAX_RECORD_BYTES, metadata=SETTING)
+
+    @property
+    def kinds(self) -> Kinds:
+        return dict.fromkeys(self.names, "text")
+
+    @property
+    def _num_parts(self) -> int:
+        return len(self.files) // len(self.names)
+
+    def _part(self, part: int) -> Sequence[File]:
+        return self.files[part * len(self.names) : (part + 1) * len(self.names)]
+
+    def _part_of(self, chunk: int) -> int:
+        return chunk
+
+    def locate(self, key: np.ndarray) -> str:
+        paths = " and ".join(file.path for file in self._part(self._part_of(key[CHUNK])))
+        return f"{paths}, line {key[PLACE] + 1}"
+
+    def _parse(self, sides: list[Text], keys: np.ndarray, size: int) -> Piece:
+        def parse(rows: Index) -> tuple[Columns, Counts]:
+            columns = {name: side[rows] for name, side in zip(self.names, sides, strict=True)}
+            for name, lines in columns.items():
+                try:
+                    check_lines(lines, self.encoding, self.max_record_bytes)
+                except BadLine as bad:
+                    bad.cause = f"in {name!r}, {bad.cause}"
+                    raise
+            return Columns(columns, keys[rows]), {}
+
+        return parse_good_rows(parse, keys, self.locate, self.skip_bad, {"bytes_read": size})
+
+    def _unequal(self, part: int, counts: Sequence[int]) -> DataError:
+        files = zip(self._part(part), counts, strict=True)
+        sizes = ", ".join(f"{file.path} has {count}" for file, count in files)
+        return DataError(f"parallel files must have equally many lines, but {sizes}")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class StreamedParallel(_Parallel, SequentialSource):
+    """A chunk is a part."""
+
+    @property
+    def num_chunks(self) -> int:
+        return self._num_parts
+
+    def stream(self, chunk: int) -> Generator[Callable[[], Piece], None, None]:
+        with ExitStack() as stack:
+            streams = [
+                stack.enter_context(closing(line_blocks(f, self.encoding, self.max_record_bytes)))
+                for f in self._part(chunk)
+            ]
+            held, line = [Text.from_rows([])] * len(streams), 0
+            while True:
+                size = 0
+                for side, blocks in enumerate(streams):
+                    if not len(held[side]) and (block := next(blocks, None)):
+                        held[side], size = (
+                            lines_of(block.data, block.breaks),
+                            size + len(block.data),
+                        )
+                if not (count := min(map(len, held))):
+                    break
+                keys = make_keys(chunk, line + np.arange(count))
+                yield partial(self._parse, [lines[:count] for lines in held], keys, size)
+                held, line = [lines[count:] for lines in held], line + count
+            if any(map(len, held)):
+                rest = [sum(len(block.breaks) for block in blocks) for blocks in streams]
+                raise self._unequal(chunk, np.add(rest, list(map(len, held))) + line)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class SeekableParallel(_Parallel, SeekableSource):
+    """A chunk is a range of lines.
+
+    Finding them costs one scan for line ends. That buys a shuffle and shards across the whole
+    corpus, and refuses files of unequal length before a misaligned pair is delivered.
+    """
+
+    @cached_property
+    def _index(self) -> tuple[list[list[np.ndarray]], np.ndarray, int]:
+        """Where each file's chunks start and end, the lines of each part, and those of a chunk."""
+        step = self._lines_per_chunk()
+        offsets, counts = [], []
+        for part in range(self._num_parts):
+            borders, lines = zip(
+                *(self._scan(file, step) for file in self._part(part)), strict=True
+            )
+            if len(set(lines)) > 1:
+                raise self._unequal(part, lines)
+            offsets.append(list(borders))
+            counts.append(lines[0])
+        return offsets, np.array(counts), step
+
+    def _lines_per_chunk(self) -> int:
+        with max(self.files, key=lambda file: file.size).open() as stream:
+            start = stream.read(256 << 10)
+        line_bytes = len(self.names) * (len(start) + 1) / (start.count(b"\n") + 1)
+        chunk_bytes = chunk_size(sum(self.files.identity()), 64, 32 << 10)
+        return int(np.clip(chunk_bytes / line_bytes, 1, _MAX_CHUNK_LINES))
+
+    def _scan(self, file: File, step: int) -> tuple[np.ndarray, int]:
+        with file.open() as stream:
+            offset = len(BOM_UTF8) * (stream.read(len(BOM_UTF8)) == BOM_UTF8)
+        starts, lines = [], 0
+        for block in line_blocks(file, self.encoding, self.max_record_bytes):
+            starts.append(offset + np.append(0, block.breaks[:-1] + 1)[-lines % step :: step])
+            offset, lines = offset + len(block.data), lines + len(block.breaks)
+        return np.concatenate([*starts, [file.size]]), lines
+
+    @cached_property
+    def _first_chunks(self) -> np.ndarray:
+        _, lines, step = self._index
+        return offsets_of(-(-lines // step))
+
+    @property
+    def num_chunks(self) -> int:
+        return int(self._first_chunks[-1])
+
+    @property
+    def chunks_per_block(self) -> int:
+        return max(1, BLOCK_BYTES * self.num_chunks // max(1, sum(self.files.identity())))
+
+    def _part_of(self, chunk: Any) -> Any:
+        return np.searchsorted(self._first_chunks, chunk, "right") - 1
+
+    def read(self, chunks: np.ndarray) -> Piece:
+        _, lines, step = self._index
+        parts = self._part_of(chunks)
+        within = chunks - self._first_chunks[parts]
+        sizes = np.minimum(step, lines[parts] - within * step)
+        keys = make_keys(np.repeat(chunks, sizes), span_indices(within * step, sizes))
+        runs = np.flatnonzero(np.r_[True, (np.diff(chunks) != 1) | (np.diff(parts) != 0)])
+        stops = within[runs] + np.diff(runs, append=len(chunks))
+        ranges = list(zip(parts[runs].tolist(), within[runs].tolist(), stops.tolist(), strict=True))
+        sides = [self._read_side(side, ranges) for side in range(len(self.names))]
+        if any(len(side) != len(keys) for side in sides):
+            raise DataError(f"{self.locate(keys[0])}: a file changed while it was being read")
+        return self._parse(sides, keys, sum(len(side.buffer) for side in sides))
+
+    def _read_side(self, side: int, ranges: list[tuple[int, int, int]]) -> Text:
+        found = {}
+        for part, in_part in groupby(sorted(ranges), lambda each: each[0]):
+            borders = self._index[0][part][side]
+            with self._part(part)[side].open() as stream:
+                for _, start, stop in in_part:
+                    stream.seek(borders[start])
+                    data = stream.read(int(borders[stop] - borders[start]))
+                    found[part, start, stop] = data if data.endswith(b"\n") else data + b"\n"
+        data = b"".join(map(found.__getitem__, ranges))
+        return lines_of(data, line_breaks(data))
