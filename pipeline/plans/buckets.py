@@ -1,5 +1,8 @@
 """Bucketing: choosing bounds, and which examples leave together, and when."""
 
+from __future__ import annotations
+
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,13 +12,13 @@ from pipeline.columns.spans import span_indices
 _MAX_CANDIDATES = 512
 
 
-def choose_bounds(lengths: np.ndarray, count: int) -> list[int]:
-    """At most `count` inclusive bounds that minimise the padding of these lengths.
+def choose_bounds(lengths: np.ndarray, count: int, last: int | None = None) -> list[int]:
+    """At most `count` inclusive bounds, up to `last` if given, that pad these lengths least.
 
     Exact for up to 512 distinct lengths; beyond that, bounds are chosen among 512 of them.
     """
     ordered = np.sort(np.maximum(lengths, 1))
-    bounds = np.unique(ordered)
+    bounds = np.unique(ordered if last is None else np.append(ordered, last))
     if len(bounds) > _MAX_CANDIDATES:
         bounds = bounds[np.linspace(0, len(bounds) - 1, _MAX_CANDIDATES).round().astype(int)]
     below = np.searchsorted(ordered, bounds, "right").astype(float)
@@ -31,6 +34,44 @@ def choose_bounds(lengths: np.ndarray, count: int) -> list[int]:
     for choice in reversed(previous):
         chosen.append(choice[chosen[-1]])
     return bounds[chosen[::-1]].tolist()
+
+
+class Sorter(NamedTuple):
+    """Puts arriving examples in buckets. Its fields are JSON, and part of saved state."""
+
+    bounds: Sequence[int] = ()
+    arrived: int = 0
+    # The lengths that arrived since the bounds were last adjusted, and how often each did.
+    lengths: Sequence[int] = ()
+    times: Sequence[int] = ()
+
+    def sort(
+        self, lengths: np.ndarray, adjust_every_n: int
+    ) -> tuple[np.ndarray, np.ndarray, Sorter]:
+        """Each example's bucket, that bucket's bound as the example arrived, and what follows."""
+        bounds, every = np.array(self.bounds, np.int64), adjust_every_n
+        if not every:
+            buckets = np.searchsorted(bounds, lengths)
+            return buckets, bounds[buckets], self._replace(arrived=self.arrived + len(lengths))
+        recent = np.repeat(np.array(self.lengths, np.int64), np.array(self.times, np.int64))
+        buckets, own_bounds = np.empty_like(lengths), np.empty_like(lengths)
+        done = 0
+        while done < len(lengths):
+            part = slice(done, done + every - len(recent))
+            buckets[part] = np.searchsorted(bounds, lengths[part])
+            own_bounds[part] = bounds[buckets[part]]
+            recent, done = np.concatenate([recent, lengths[part]]), part.stop
+            if len(recent) == every:
+                bounds, recent = _adjusted(bounds, recent), recent[:0]
+        histogram = (each.tolist() for each in np.unique(recent, return_counts=True))
+        return buckets, own_bounds, Sorter(bounds.tolist(), self.arrived + len(lengths), *histogram)
+
+
+def _adjusted(bounds: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """The best bounds for these lengths with the same last one. Buckets left over stay unused."""
+    *lower, last = choose_bounds(lengths, len(bounds), int(bounds[-1]))
+    unused = [lower[-1] if lower else -1] * (len(bounds) - 1 - len(lower))
+    return np.array([*lower, *unused, last])
 
 
 class BucketPlan(NamedTuple):

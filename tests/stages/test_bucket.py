@@ -6,15 +6,16 @@ from helpers import assert_resumes_everywhere, column, counts_of, sequences_of
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline import DataError, from_arrays, unpack
+from pipeline import DataError, Dataset, from_arrays, unpack
 from pipeline.plans.buckets import choose_bounds
+from pipeline.stages.bucket import Bucket
 
 
 def of_lengths(*lengths):
     return from_arrays({"ids": sequences_of(lengths)}).enumerate()
 
 
-def slow_batcher(lengths, bounds, limits, flush_every_n):
+def slow_batcher(lengths, bounds, limits, flush_every_n, adjust_every_n=0):
     queues, batches = [[] for _ in bounds], []
 
     def emit(buckets):
@@ -30,6 +31,10 @@ def slow_batcher(lengths, bounds, limits, flush_every_n):
             emit([bucket])
         if flush_every_n and (index + 1) % flush_every_n == 0:
             emit(range(len(bounds)))
+        if adjust_every_n and (index + 1) % adjust_every_n == 0:
+            recent = np.array(lengths[index + 1 - adjust_every_n : index + 1])
+            *lower, last = choose_bounds(recent, len(bounds), bounds[-1])
+            bounds = [*lower, *[-1] * (len(bounds) - 1 - len(lower)), last]
     emit(range(len(bounds)))
     return batches
 
@@ -43,6 +48,39 @@ def test_equals_the_obvious_batcher_across_windows(monkeypatch, lengths, limits,
     monkeypatch.setattr("pipeline.stages.bucket.WINDOW_ROWS", 7)
     batches = of_lengths(*lengths).bucket([2, 5, 9], limits, flush_every_n=flush_every_n)
     assert column(batches, "index") == slow_batcher(lengths, [2, 5, 9], limits, flush_every_n)
+
+
+def adjusting(examples, bounds, limits, every, **options):
+    return Dataset(Bucket(examples._stage, bounds, limits, adjust_every_n=every, **options))
+
+
+@given(
+    lengths=st.lists(st.integers(0, 9), min_size=1, max_size=60),
+    limits=st.tuples(*[st.integers(1, 5)] * 3),
+    flush_every_n=st.integers(0, 12),
+    every=st.integers(1, 20),
+)
+def test_adjusts_as_the_obvious_batcher_does(monkeypatch, lengths, limits, flush_every_n, every):
+    monkeypatch.setattr("pipeline.stages.bucket.WINDOW_ROWS", 7)
+    batches = adjusting(of_lengths(*lengths), (2, 5, 9), limits, every, flush_every_n=flush_every_n)
+    expected = slow_batcher(lengths, [2, 5, 9], limits, flush_every_n, every)
+    assert column(batches, "index") == expected
+    examples = [example for batch in batches for example in unpack(batch)]
+    assert column(examples, "ids") == [sequences_of(lengths)[e["index"]] for e in examples]
+
+
+def test_adjusted_bounds_follow_the_lengths(small_windows):
+    batches = adjusting(of_lengths(*[3, 6] * 6, *[2, 7, 9] * 9), (1, 2, 9), 3, 6)
+    widths = [batch["ids"].shape[1] for batch in batches]
+    assert widths[:4] == [9, 9, 3, 6]
+    assert set(widths[-4:]) == {2, 7, 9}
+    assert_resumes_everywhere(batches)
+
+
+def test_batches_may_run_across_passes(small_windows):
+    batches = Dataset(Bucket(of_lengths(1, 4, 1).repeat(3)._stage, (2, 4), 4, across_passes=True))
+    assert column(batches, "index") == [[0, 2, 0, 2], [0, 2], [1, 1, 1]]
+    assert_resumes_everywhere(batches)
 
 
 def test_a_rare_length_does_not_wait_forever(small_windows):
@@ -77,15 +115,20 @@ def test_padding_and_remainders():
     assert shapes(drop_remainder=True) == [(2, 4)]
 
 
-@given(st.lists(st.integers(1, 12), min_size=1, max_size=30), st.integers(1, 4))
-def test_chosen_bounds_pad_as_little_as_any(lengths, count):
+@given(
+    lengths=st.lists(st.integers(1, 12), min_size=1, max_size=30),
+    count=st.integers(1, 4),
+    last=st.none() | st.integers(12, 20),
+)
+def test_chosen_bounds_pad_as_little_as_any(lengths, count, last):
     def slots(bounds):
         return sum(min(b for b in bounds if b >= length) for length in lengths)
 
     options = (c for n in range(count) for c in combinations(set(lengths), n))
-    bounds = choose_bounds(np.array(lengths), count)
+    bounds = choose_bounds(np.array(lengths), count, last)
+    assert bounds[-1] == (last or max(lengths))
     assert len(bounds) <= count
-    assert slots(bounds) == min(slots([*option, max(lengths)]) for option in options)
+    assert slots(bounds) == min(slots([*option, bounds[-1]]) for option in options)
 
 
 def test_chosen_bounds_hold_for_longer_examples_and_later_passes(small_windows):
