@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.columns import Ragged
-from pipeline.columns.spans import copy_spans, offsets_of, span_indices
+from pipeline.columns.spans import offsets_of, span_indices
 from pipeline.engine.block import NO_COUNTS, Block, Counts, Cursor, Step, split_blocks
 from pipeline.engine.gather import Placement
 from pipeline.engine.groups import Batches, Packed
 from pipeline.engine.table import Columns, Table
 from pipeline.engine.values import Spec, as_sequences, object_column
 from pipeline.lingvo.nested import NestedMap
+from pipeline.lingvo.operators import join_texts
 from pipeline.lingvo.pairs import SIDES
 from pipeline.stages.rowwise import RowWise
 
@@ -134,16 +134,3 @@ def _steps(lengths: np.ndarray, width: int, before: int, after: int, dtype: np.d
     step = np.repeat(np.array([before, after], dtype), width)
     windows = np.ndarray((width + 1, width), dtype, step, strides=step.strides * 2)
     return windows[width - lengths]
-
-
-def join_texts(texts: Ragged, counts: np.ndarray, separator: bytes) -> np.ndarray:
-    """An object vector of `bytes`, each the next `counts[i]` texts with separators between."""
-    borders = offsets_of(texts.lengths + len(separator))
-    joined = np.empty(borders[-1], np.uint8)
-    copy_spans(texts.buffer, texts.starts, joined, borders[:-1], texts.lengths)
-    for back, byte in enumerate(reversed(separator), 1):
-        joined[borders[1:] - back] = byte
-    rows = borders[offsets_of(counts)]
-    ends = np.maximum(rows[1:] - len(separator), rows[:-1])
-    data = joined.tobytes()
-    return object_column([data[a:b] for a, b in zip(rows.tolist(), ends.tolist(), strict=False)])

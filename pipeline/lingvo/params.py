@@ -13,7 +13,6 @@ import numpy as np
 from pipeline.engine.checks import one_of, optional_whole, whole
 from pipeline.lingvo.noise import Denoise, Mass
 from pipeline.lingvo.pairs import SIDES, poor_scores
-from pipeline.sources.lines import MAX_RECORD_BYTES
 from pipeline.tokenizers.ascii import AsciiTokenizer
 from pipeline.tokenizers.base import Tokenizer
 
@@ -34,6 +33,7 @@ WITHOUT_EFFECT = frozenset(
         "target_language",
     }
 )
+_READER_OPTIONS = frozenset({"bad_records", "encoding", "extra_fields", "max_record_bytes"})
 
 
 @dataclass(kw_only=True)
@@ -43,8 +43,7 @@ class Params:
     file_pattern: Any
     input_file_type: str = "tsv"
     single_column_input: bool = False
-    encoding: str = "utf-8"
-    max_record_bytes: int = MAX_RECORD_BYTES
+    reader_options: Mapping[str, Any] = field(default_factory=dict, init=False)
 
     require_sequential_order: bool = False
     repeat_count: int = -1
@@ -85,11 +84,13 @@ class Params:
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "Params":
-        known = [each.name for each in fields(cls)]
-        for name in given.keys() - known - WITHOUT_EFFECT:
+        known = [each.name for each in fields(cls) if each.init]
+        for name in given.keys() - known - WITHOUT_EFFECT - _READER_OPTIONS:
             near = "".join(f"; did you mean {n!r}?" for n in get_close_matches(name, known, 1, 0.8))
             raise TypeError(f"TextPackedInput does not support the parameter {name!r}{near}")
-        return cls(**{name: value for name, value in given.items() if name in known})
+        params = cls(**{name: value for name, value in given.items() if name in known})
+        params.reader_options = {name: given[name] for name in given.keys() & _READER_OPTIONS}
+        return params
 
     def __post_init__(self) -> None:
         self._check_numbers()
@@ -111,7 +112,7 @@ class Params:
             (whole, None, ["file_random_seed"]),
             (whole, -1, ["repeat_count"]),
             (whole, 0, ["bucket_adjust_every_n", "flush_every_n"]),
-            (whole, 1, ["file_buffer_size", "max_record_bytes", "num_splits_per_client"]),
+            (whole, 1, ["file_buffer_size", "num_splits_per_client"]),
             (optional_whole, None, ["random_seed"]),
             (optional_whole, 1, ["source_max_length", "target_max_length"]),
             (_wholes, 0, ["file_pattern_task_ids", "task_to_src_lang_map", "task_to_tgt_lang_map"]),

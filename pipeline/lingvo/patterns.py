@@ -2,19 +2,19 @@
 
 import os
 import re
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from pipeline.engine.stage import Request, Stage
-from pipeline.engine.threads import Workers
-from pipeline.records.sentence_pairs import SentencePairs
-from pipeline.records.tfrecord import read_records
-from pipeline.sources.files import Files
-from pipeline.sources.lines import read_lines
-from pipeline.sources.text import PlainText, TabSeparated
+import numpy as np
 
+from pipeline.engine.stage import Stage
+from pipeline.readers import read_text, read_tsv
+from pipeline.records.readers import read_tfrecord
+from pipeline.records.sentence_pairs import SentencePairs
+from pipeline.sources.files import Files
+
+_SAMPLED_LINES = 100
 _TYPES = {"tsv": ("text",), "sentence_proto": ("tfrecord", "tfrecord_gzip")}
 _TYPED = re.compile(r"(\w{2,}):(?!//)(.*)", re.DOTALL)
 
@@ -73,24 +73,25 @@ def mixing_groups(count: int, within_batch: bool, boundaries: Sequence[int] | No
     return groups
 
 
-def read_protos(files: Files, max_record_bytes: int) -> Stage:
-    return SentencePairs(read_records(files, None, max_record_bytes))
+def read_protos(files: Files, options: Mapping[str, Any]) -> Stage:
+    records = read_tfrecord([file.path for file in files], raw=True, **options)
+    return SentencePairs(records._stage, skip_bad=options.get("bad_records") == "skip")
 
 
-def read_columns(files: Files, names: Sequence[str], encoding: str, max_record_bytes: int) -> Stage:
-    """The first columns of a TSV. Further ones are allowed if every line has as many as the
-    first, so that a tab inside a sentence is an error and shifts nothing."""
-    fields = _first_line(read_lines(files, PlainText(), encoding, max_record_bytes)).count("\t") + 1
-    columns = (*names, *(f"column {i + 1}" for i in range(len(names), fields)))
+def read_columns(files: Files, names: Sequence[str], options: Mapping[str, Any]) -> Stage:
+    """The first columns of a TSV. Further ones are allowed if every line has them, so that a tab
+    inside a sentence is an error and shifts nothing."""
+    paths = [file.path for file in files]
+    fields = 0 if options.get("extra_fields") else _usual_fields(paths, len(names), options)
+    columns = [*names, *(f"column {i + 1}" for i in range(len(names), fields))]
     dtypes = {"score": "float32"} if "score" in names else {}
-    layout = TabSeparated(columns, dtypes=dtypes, header=False)
-    return read_lines(files, layout, encoding, max_record_bytes)
+    return read_tsv(paths, columns, dtypes=dtypes, header=False, quoted=False, **options)._stage
 
 
-def _first_line(lines: Stage) -> str:
-    with closing(lines.open(Request(Workers(0)))) as blocks:
-        for block in blocks:
-            table = block.table.gather()
-            if len(table) and (filled := table.lengths("text") > 0).any():
-                return table["text"][filled.argmax()]
-    return ""
+def _usual_fields(paths: Sequence[str], least: int, options: Mapping[str, Any]) -> int:
+    """The number of fields that most of the first lines have."""
+    reading = {**options, "bad_records": "skip"}
+    reading.pop("extra_fields", None)
+    lines = read_text(paths, **reading).take(_SAMPLED_LINES).prefetch(threads=0)
+    counts = [row["text"].count("\t") + 1 for row in lines if row["text"].strip()]
+    return int(np.bincount([count for count in counts if count >= least] or [least]).argmax())

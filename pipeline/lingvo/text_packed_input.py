@@ -90,11 +90,11 @@ class _Recipe:
     def _records(self, files: Files, source: int) -> Stage:
         p = self.p
         if p.input_file_type == "sentence_proto":
-            stage = read_protos(files, p.max_record_bytes)
+            stage = read_protos(files, p.reader_options)
         else:
             names = ["src", "tgt", "score"][: 3 if p.quality_score_filter_fn else 2]
             names = names[:1] if p.is_monolingual(source) else names
-            stage = read_columns(files, names, p.encoding, p.max_record_bytes)
+            stage = read_columns(files, names, p.reader_options)
         count = None if p.repeat_count < 0 else p.repeat_count
         seed = None if p.require_sequential_order else p.file_random_seed + (source << 32)
         if sum(files.identity()) <= _SMALL_INPUT_BYTES:
@@ -153,6 +153,7 @@ class _Recipe:
                 pad_to="longest",
                 flush_every_n=p.flush_every_n,
                 across_passes=True,
+                adjust_every_n=p.bucket_adjust_every_n,
                 pad_remainder=bool(p.pad_to_max_seq_length),
             )
         aligned = {name: "tgt" for name in ("tgt_ids", "tgt_weights") if name in columns}
