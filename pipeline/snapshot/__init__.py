@@ -1,0 +1,1 @@
+"""Snapshots: a dataset's outputs, stored once and read at memory speed."""

@@ -1,0 +1,188 @@
+"""One iterator's dealings with one snapshot: finding it, writing it, or waiting for it."""
+
+from __future__ import annotations
+
+import time
+import warnings
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from pipeline.engine.block import Counts
+from pipeline.engine.stage import Stage
+from pipeline.engine.table import Columns
+from pipeline.engine.threads import Workers
+from pipeline.errors import DataError
+from pipeline.snapshot.claims import Claim
+from pipeline.snapshot.distributed import build_parts
+from pipeline.snapshot.manifest import Manifest
+from pipeline.snapshot.options import WriteOptions
+from pipeline.snapshot.progress import Progress
+from pipeline.snapshot.store import Store
+from pipeline.snapshot.watched import all_unchanged, settle, stamp_of, stamps_of_named, unchanged
+from pipeline.snapshot.writing import ShardWriter, jobs_of
+from pipeline.sources.files import File
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+Rows = tuple[Columns, Counts]
+
+_LONGEST_POLL_SECONDS = 2.0
+_MOST_LISTED_INPUTS = 100
+
+
+@dataclass
+class Session:
+    upstream: Stage
+    store: Store
+    options: WriteOptions
+    name: str
+    files: list[File]
+    strings: set[str]  # Any of them may name a file that a function reads.
+    rewrite: bool
+    manifest: Manifest | None = None
+
+    def __post_init__(self) -> None:
+        self._rejected: bytes | None = None  # The checksum of a manifest that is to be replaced.
+        self._watched: dict[str, str] = {}
+        self._noted = False
+
+    def finished(self) -> Manifest | None:
+        """The snapshot's manifest, if there is one that may be used."""
+        if self.manifest is None and (found := self._acceptable()):
+            self.manifest = found
+        return self.manifest
+
+    def _acceptable(self) -> Manifest | None:
+        rewrite, self.rewrite = self.rewrite, False
+        try:
+            found = self.store.load()
+        except DataError:
+            if not rewrite and self._rejected is None:
+                raise
+            self._rejected = b""
+            return None
+        if found and (rewrite or not all_unchanged(found.watched)):
+            self._rejected = found.checksum
+        return found if found and found.checksum != self._rejected else None
+
+    def note_use(self) -> None:
+        """Makes it the one that `read_snapshot` opens, and clears up after writers that lost."""
+        if not self._noted:
+            self._noted = True
+            self.store.mark_latest()
+            if any(name.endswith((".stream", ".build")) for name in self.store.folder.names()):
+                self.store.sweep_quietly()
+
+    def stream(self, workers: Workers) -> Generator[Rows, None, None]:
+        """Upstream's rows. They are stored on the way, unless another process is at that."""
+        with self.store.claimed("stream") as claim:
+            if claim is None or self.finished():
+                with closing(jobs_of(self.upstream, workers)) as jobs:
+                    yield from ((job.joined(), job.counts) for job in jobs)
+                return
+            # The last rows wait for the manifest: a consumer that counts may ask for no more.
+            held: list[Rows] = []
+            try:
+                with (
+                    self._writer(claim) as writer,
+                    closing(self._write(writer, workers)) as written,
+                ):
+                    for rows in written:
+                        if len(rows[0]):
+                            yield from _drained(held)
+                        held.append(rows)
+                    manifest = writer.finish()
+            except Exception:
+                yield from held
+                raise
+            if changed := self._changed_input():
+                warnings.warn(f"{changed}, so the snapshot was not kept", stacklevel=1)
+            else:
+                self._publish(manifest, claim)
+        yield from held
+
+    def build(
+        self, workers: Workers, executor: Executor | None = None, show: bool = True
+    ) -> Manifest:
+        """Writes the snapshot at full speed, or waits for the process that is doing so."""
+        started = time.monotonic()
+        with Progress.of_build(self.store.root.path, self.upstream, show) as progress:
+            while not (manifest := self.finished()):
+                with self.store.claimed("build") as claim:
+                    if claim and not self.finished():
+                        self._build(claim, workers, executor, progress)
+                if claim is None:
+                    progress.advance(0, "waiting for the process that is writing it")
+                    _pause(min((time.monotonic() - started) / 10, _LONGEST_POLL_SECONDS), workers)
+        return manifest
+
+    def _build(
+        self, claim: Claim, workers: Workers, executor: Executor | None, progress: Progress
+    ) -> None:
+        if executor is None:
+            with self._writer(claim) as writer, closing(self._write(writer, workers)) as written:
+                for table, _ in written:
+                    progress.advance(len(table))
+                manifest = writer.finish()
+        else:
+            self._look_at_inputs()
+            manifest = build_parts(
+                self.upstream,
+                self.store,
+                self.options,
+                claim.run,
+                self._watched,
+                executor,
+                progress,
+            )
+        if changed := self._changed_input():
+            raise DataError(f"{changed}; run again")
+        self._publish(manifest, claim)
+
+    def _writer(self, claim: Claim) -> ShardWriter:
+        return ShardWriter(self.store.shards_written, claim.run, self.upstream.level, self.options)
+
+    def _write(self, writer: ShardWriter, workers: Workers) -> Generator[Rows, None, None]:
+        self._look_at_inputs()
+        with closing(jobs_of(self.upstream, workers)) as jobs:
+            yield from writer.write(jobs, workers)
+
+    def _look_at_inputs(self) -> None:
+        settle(file.path for file in self.files)
+        self._watched = stamps_of_named(self.strings)
+
+    def _changed_input(self) -> str | None:
+        for file in self.files:
+            if stamp_of(file.path) != f"{file.size}:{file.stamp}":
+                return f"{file.path} changed while its snapshot was being written"
+        return None
+
+    def _publish(self, manifest: Manifest, claim: Claim) -> None:
+        if self.finished():  # Another writer came first, and its snapshot may have readers.
+            return
+        about = {
+            "run": claim.run,
+            "created": time.time(),
+            "name": self.name,
+            "stages": [stage.name for stage in self.upstream.lineage()],
+            "inputs": [file.path for file in self.files[:_MOST_LISTED_INPUTS]],
+        }
+        # A named file that changed during the pass is the function's output, such as a log.
+        manifest = replace(manifest, watched=unchanged(self._watched), about=about)
+        self.store.publish(manifest, claim.run)
+        self.store.mark_latest()
+        self.manifest = manifest
+
+
+def _drained(held: list[Rows]) -> Iterator[Rows]:
+    while held:
+        yield held.pop(0)
+
+
+def _pause(seconds: float, workers: Workers) -> None:
+    for _ in range(1 + int(seconds / 0.02)):
+        workers.check()
+        time.sleep(0.02)

@@ -1,0 +1,203 @@
+"""A finished snapshot as a source: in order, shuffled, in part, or by index."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, cast
+
+import numpy as np
+
+from pipeline.columns.hashing import permutation
+from pipeline.columns.spans import offsets_of, span_indices
+from pipeline.engine.block import BLOCK_BYTES, Counts, Cursor, Position, Step, Steps
+from pipeline.engine.stage import SETTING, Kinds, Level, Request
+from pipeline.engine.table import CHUNK, EMPTY, SALT, Columns, Table, join_tables, make_keys
+from pipeline.engine.values import Spec
+from pipeline.snapshot.manifest import Manifest
+from pipeline.snapshot.options import ReadOptions, buffered
+from pipeline.snapshot.place import Place, folded, place_in
+from pipeline.snapshot.shards import ShardReader
+from pipeline.snapshot.store import Store
+from pipeline.sources.base import Source, chunk_size
+
+_GROUP_BYTES = 4 * BLOCK_BYTES  # Blocks decoded together. Part of the order of a shuffle.
+_MOST_CHUNK_ROWS = 64
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Stored(Source):
+    """A shuffle permutes the blocks, and then the chunks, a few rows each, within each group."""
+
+    name = "read_snapshot"
+    store: Store = field(metadata=SETTING)
+    manifest: Manifest = field(metadata=SETTING)
+    options: ReadOptions = field(metadata=SETTING)
+
+    @property
+    def level(self) -> Level:
+        return cast(Level, self.manifest.level)
+
+    @property
+    def length(self) -> int:
+        return self.manifest.rows
+
+    @property
+    def kinds(self) -> Kinds | None:
+        kinds = {name: kind for name, kind, _, _ in self.manifest.schema}
+        if self.level != "examples" or not kinds or None in kinds.values():
+            return None
+        return {name: "object" if kind == "arrays" else kind for name, kind in kinds.items()}
+
+    def spec(self) -> dict[str, Spec]:
+        spec = super().spec()
+        for name, kind, _, shape in self.manifest.schema:
+            if self.level == "batches" and kind == "arrays" and shape is not None:
+                spec[name] = spec[name]._replace(shape=tuple(shape))
+        return spec
+
+    def parameters(self) -> dict[str, Any]:
+        return {"fingerprint": self.store.fingerprint, "run": self.manifest.about["run"]}
+
+    def state_parameters(self, later: Any) -> dict[str, Any]:
+        return {"blocks": self.manifest.borders_digest, "schema": repr(self.manifest.schema)}
+
+    def refreshed(self) -> Stored:
+        manifest = self.store.reload(self.manifest)
+        return self if manifest is self.manifest else replace(self, manifest=manifest)
+
+    def locate(self, key: np.ndarray) -> str:
+        return place_in(self.store.root.path, self.level, key)
+
+    def __repr__(self) -> str:
+        return f"{self.name}({self.store.root.path!r})"
+
+    # Chunks.
+
+    @cached_property
+    def _chunk_rows(self) -> int:
+        return chunk_size(self.length, 1, _MOST_CHUNK_ROWS)
+
+    @cached_property
+    def _first_chunks(self) -> np.ndarray:
+        return offsets_of(-(-np.diff(self.manifest.first_rows) // self._chunk_rows))
+
+    @property
+    def num_chunks(self) -> int:
+        return int(self._first_chunks[-1])
+
+    def _rows_by_block(self, chunks: range | None) -> np.ndarray:
+        """How many rows of each block lie in these chunks."""
+        rows = np.diff(self.manifest.first_rows)
+        if chunks is None:
+            return rows
+
+        def below(limits: np.ndarray) -> np.ndarray:
+            return np.clip(-((chunks.start - limits) // chunks.step), 0, len(chunks))
+
+        ends = self._first_chunks[1:]
+        has_last = below(ends) - below(ends - 1)  # A block's last chunk may be short.
+        size = self._chunk_rows
+        return np.diff(below(self._first_chunks)) * size - has_last * (-rows % size)
+
+    def count_rows(self, chunks: range) -> int:
+        return int(self._rows_by_block(chunks).sum())
+
+    # Reading.
+
+    def open(self, request: Request, position: Position | None = None) -> Cursor:
+        return super().open(request, folded(position))
+
+    def steps(self, request: Request, state: Any) -> Steps:
+        return self.read_from(request, Place(*state or ()), chunk_keys=True)
+
+    def read_from(self, request: Request, place: Place, *, chunk_keys: bool) -> Steps:
+        if request.shuffle_seed is not None:
+            place = place.among(self.manifest.borders_digest)
+        rows = self._rows_by_block(request.chunks)
+        order = np.concatenate(
+            [rows[:0], *self.chunk_order(request._replace(chunks=range(len(rows))), 0)]
+        )
+        order = order[rows[order] > 0]
+        size = max(1, _GROUP_BYTES * len(rows) // max(1, self.manifest.value_bytes))
+        first_rows = offsets_of(rows[order])[np.r_[0 : len(order) : size, len(order)]]
+        total = int(first_rows[-1])
+        counts = self.manifest.counts if request.chunks is None else {"examples_read": total}
+        reader = ShardReader(self.store.shards_read, self.manifest)
+
+        def read(group: int) -> list[Columns]:
+            blocks = order[group * size :][:size]
+            tables = list(self._tables(reader, blocks, chunk_keys))
+            for table in tables:
+                table.keys[:, SALT] = request.epoch
+            if request.shuffle_seed is None and request.chunks is None:
+                return tables
+            return [join_tables(tables).gather().take(self._chosen_rows(blocks, request, group))]
+
+        first = int(np.searchsorted(first_rows, place.row, "right")) - 1
+        skip = place.row - int(first_rows[first])
+        share = buffered(self.options.buffer_size, lambda g: first_rows[g + 1] - first_rows[g])
+        groups = range(first, len(first_rows) - 1)
+        yield Step(EMPTY, place)
+        for tables in request.workers.map(
+            read, groups, "snapshot", threads=self.options.threads, share=share
+        ):
+            for table in tables:
+                if skip:
+                    table, skip = table.take(slice(skip, None)), max(0, skip - len(table))
+                due = _share_of(counts, place.row + len(table), total)
+                place = yield from place.deliver(table, place.owed(due))
+        yield from place.deliver(EMPTY, place.owed(counts, exactly=True))
+
+    def _tables(
+        self, reader: ShardReader, blocks: np.ndarray, chunk_keys: bool
+    ) -> Iterator[Columns]:
+        starts = self.manifest.first_rows[blocks]
+        sizes = self.manifest.first_rows[blocks + 1] - starts
+        keys, done = make_keys(0, span_indices(starts, sizes)), 0
+        if chunk_keys:
+            within = span_indices(0, sizes) // self._chunk_rows
+            keys[:, CHUNK] = np.repeat(self._first_chunks[blocks], sizes) + within
+        for rows, columns in reader.decode(blocks):
+            yield Columns(columns, keys[done : done + rows])
+            done += rows
+
+    def _chosen_rows(self, blocks: np.ndarray, request: Request, group: int) -> np.ndarray:
+        """Which rows of a group of blocks are asked for, in the order asked for."""
+        sizes = self.manifest.first_rows[blocks + 1] - self.manifest.first_rows[blocks]
+        counts = self._first_chunks[blocks + 1] - self._first_chunks[blocks]
+        within, borders = span_indices(0, counts), offsets_of(sizes)
+        starts = np.repeat(borders[:-1], counts) + within * self._chunk_rows
+        lengths, picks = np.diff(starts, append=borders[-1]), np.arange(len(starts))
+        if request.shuffle_seed is not None:
+            picks = permutation(len(starts), request.shuffle_seed, request.order_epoch, -1 - group)
+        if (wanted := request.chunks) is not None:
+            chunks = (np.repeat(self._first_chunks[blocks], counts) + within)[picks] - wanted.start
+            inside = (chunks >= 0) & (chunks < len(wanted) * wanted.step)
+            picks = picks[inside & (chunks % wanted.step == 0)]
+        return span_indices(starts[picks], lengths[picks])
+
+    def slice(self, start: int, stop: int) -> Table:
+        return self.rows_between(start, stop, chunk_keys=True)
+
+    def rows_between(self, start: int, stop: int, *, chunk_keys: bool) -> Table:
+        if start >= stop:
+            return EMPTY
+        first_rows = self.manifest.first_rows
+        first, last = (np.searchsorted(first_rows, [start, stop - 1], "right") - 1).tolist()
+        span, table = self._recent.get("blocks", (None, EMPTY))
+        if span != (first, last, chunk_keys):
+            reader = ShardReader(self.store.shards_read, self.manifest)
+            table = join_tables(list(self._tables(reader, np.arange(first, last + 1), chunk_keys)))
+            self._recent["blocks"] = (first, last, chunk_keys), table
+        return table.take(np.arange(start, stop) - first_rows[first])
+
+    @cached_property
+    def _recent(self) -> dict[str, Any]:
+        """The blocks last indexed, since the next index is often among them."""
+        return {}
+
+
+def _share_of(counts: Counts, rows: int, total: int) -> Counts:
+    return {key: count * rows // total for key, count in counts.items()}

@@ -1,0 +1,262 @@
+"""The `snapshot` stage: writes its input once, and reads it from then on."""
+
+from __future__ import annotations
+
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from numbers import Real
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from pipeline.engine.block import START, Cursor, Position, Step, Steps
+from pipeline.engine.checks import one_of
+from pipeline.engine.stage import SETTING, Request, Stage, Transform
+from pipeline.engine.table import SALT, Columns, Table, make_keys
+from pipeline.engine.threads import Workers, default_threads
+from pipeline.engine.values import Spec
+from pipeline.snapshot.compression import compression_named
+from pipeline.snapshot.options import (
+    DEFAULT_EXPIRY_SECONDS,
+    DEFAULT_SHARD_BYTES,
+    ReadOptions,
+    WriteOptions,
+    pinned,
+    pinned_prefix,
+    read_options,
+    setting,
+)
+from pipeline.snapshot.place import Place, folded, place_in
+from pipeline.sources.files import PathLike
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+    from pipeline.snapshot.fingerprint import Fingerprint
+    from pipeline.snapshot.manifest import Manifest
+    from pipeline.snapshot.session import Session
+    from pipeline.snapshot.source import Stored
+
+# The rest of the package is imported on use, which keeps `import pipeline` quick.
+
+MODES = ("auto", "read", "write", "passthrough")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Snapshot(Transform):
+    """Its rows are keyed by their number, which is known on every pass."""
+
+    name = "snapshot"
+    path: str = field(metadata=SETTING)
+    snapshot_name: str = ""
+    mode: str = field(default="auto", metadata=SETTING)
+    writing: WriteOptions = field(default=WriteOptions(), metadata=SETTING, repr=False)
+    reading: ReadOptions = field(default=ReadOptions(), metadata=SETTING, repr=False)
+    prefixes: tuple[str, str] = field(default=("", ""), metadata=SETTING, repr=False)
+    expiry_seconds: float = field(default=DEFAULT_EXPIRY_SECONDS, metadata=SETTING, repr=False)
+
+    @property
+    def length(self) -> int | None:
+        if (length := self.upstream.length) is not None or self.mode == "passthrough":
+            return length
+        # Other stages ask while the recipe is being written, when its functions may be unfinished.
+        manifest = self._session.finished() if "_is_fresh" in vars(self) else None
+        return manifest.rows if manifest else None
+
+    def parameters(self) -> dict[str, Any]:
+        return {"name": self.snapshot_name, "stored": self.mode != "passthrough"}
+
+    def refreshed(self) -> Snapshot:
+        fresh = replace(self, upstream=self.upstream.refreshed())
+        vars(fresh)["_is_fresh"] = True
+        return fresh
+
+    def spec(self) -> dict[str, Spec]:
+        return self.upstream.spec()
+
+    def locate(self, key: np.ndarray) -> str:
+        return place_in(self.path, self.level, key)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_session"}
+
+    # Finding the snapshot.
+
+    def _checked(self, fingerprint: Fingerprint) -> Fingerprint:
+        if fingerprint.opaque and not self.snapshot_name:
+            raise ValueError(
+                f"snapshot: cannot tell when {fingerprint.opaque[0]} changes. Pass snapshot_name="
+                " to stand in for it, and change that name whenever it would change the data"
+            )
+        return fingerprint
+
+    def check_functions(self) -> None:
+        from pipeline.snapshot.fingerprint import Fingerprint
+
+        fingerprint = Fingerprint()
+        for stage in self.upstream.lineage():
+            for function in stage.functions():
+                fingerprint.add(function, stage.name)
+        self._checked(fingerprint)
+
+    @cached_property
+    def _session(self) -> Session:
+        from pipeline.snapshot.fingerprint import Fingerprint
+        from pipeline.snapshot.folders import folder_at
+        from pipeline.snapshot.manifest import FORMAT_VERSION
+        from pipeline.snapshot.session import Session
+        from pipeline.snapshot.store import Store
+
+        fingerprint, options = Fingerprint(), self.writing
+        storage = (FORMAT_VERSION, options.compression, options.shard_size_bytes)
+        fingerprint.add((storage, self.snapshot_name, self.upstream))
+        digest = self._checked(fingerprint).hexdigest()
+        return Session(
+            self.upstream,
+            Store(folder_at(self.path), digest, *self.prefixes, self.expiry_seconds),
+            options,
+            self.snapshot_name,
+            fingerprint.files,
+            fingerprint.strings,
+            rewrite=self.mode == "write",
+        )
+
+    def _finished(self) -> Manifest | None:
+        manifest = self._session.finished()
+        if manifest is None and self.mode == "read":
+            raise FileNotFoundError(
+                f"{self.path} holds no finished snapshot of this recipe and these files;"
+                ' write one with mode="auto"'
+            )
+        return manifest
+
+    def built(
+        self, workers: Workers, executor: Executor | None = None, show: bool = True
+    ) -> Stored:
+        from pipeline.snapshot.source import Stored
+
+        session = self._session
+        manifest = self._finished() or session.build(workers, executor, show)
+        session.note_use()
+        return Stored(session.store, manifest, self.reading)
+
+    # Reading.
+
+    def slice(self, start: int, stop: int) -> Table | None:
+        if self.mode == "passthrough":
+            return self.upstream.slice(start, stop)
+        with Workers(default_threads()) as workers:
+            return self.built(workers).rows_between(start, stop, chunk_keys=False)
+
+    def open(self, request: Request, position: Position | None = None) -> Cursor:
+        return super().open(request, position if self.mode == "passthrough" else folded(position))
+
+    def steps(self, request: Request, state: Any) -> Steps:
+        if self.mode == "passthrough":
+            return self._pass_through(request, state)
+        place = Place(*state or ())
+        from_start = not (place.row or place.counts)
+        if from_start and request.shuffle_seed is None and not request.sharded:
+            return self._read_or_write(request)
+        return self._read(request, place)
+
+    def _read(self, request: Request, place: Place) -> Steps:
+        yield from self.built(request.workers).read_from(request, place, chunk_keys=False)
+
+    def _read_or_write(self, request: Request) -> Steps:
+        place = Place()
+        if self._finished():
+            yield from self._read(request, place)
+            return
+        with closing(self._session.stream(request.workers)) as stream:
+            for table, counts in stream:
+                place = yield from place.deliver(_numbered(table, place.row, request), counts)
+
+    def _pass_through(self, request: Request, state: Any) -> Steps:
+        position, row = state or (START, 0)
+        shuffled = request.shuffle_seed is not None
+        above = request._replace(epoch=0, order_epoch=request.order_epoch if shuffled else 0)
+        with closing(self.upstream.open(above, position)) as blocks:
+            for block in blocks:
+                table = _numbered(block.table.gather(), row, request)
+                row += len(table)
+                yield Step(table, (block.end, row), block.counts)
+
+
+def _numbered(table: Columns, first: int, request: Request) -> Columns:
+    keys = make_keys(0, np.arange(first, first + len(table)))
+    keys[:, SALT] = request.epoch
+    return Columns(table.columns, keys)
+
+
+def add_snapshot(
+    upstream: Stage,
+    path: PathLike,
+    *,
+    compression: str | None = "zstd",
+    shard_size_bytes: int | None = None,
+    pending_snapshot_expiry_seconds: float | None = None,
+    num_reader_threads: int | None = None,
+    reader_buffer_size: int | None = None,
+    num_writer_threads: int | None = None,
+    writer_buffer_size: int | None = None,
+    reader_path_prefix: PathLike = "",
+    writer_path_prefix: PathLike = "",
+    mode: str = "auto",
+    snapshot_name: str = "",
+) -> Snapshot:
+    """Checks the arguments of `Dataset.snapshot`."""
+    one_of("mode", mode, MODES)
+    if not isinstance(snapshot_name, str):
+        raise TypeError(f"snapshot_name must be a string, not {snapshot_name!r}")
+    if upstream.endless:
+        cause = next(stage for stage in upstream.lineage() if stage.endless)
+        raise ValueError(
+            f"snapshot: the dataset is endless, because of {cause.name}, so it could never be"
+            " finished; call snapshot() before repeat(), or take() a number of outputs first"
+        )
+    stage = Snapshot(
+        upstream,
+        pinned(path),
+        snapshot_name,
+        mode,
+        WriteOptions(
+            compression_named(compression),
+            setting("shard_size_bytes", shard_size_bytes) or DEFAULT_SHARD_BYTES,
+            setting("num_writer_threads", num_writer_threads, 0),
+            setting("writer_buffer_size", writer_buffer_size),
+        ),
+        read_options(num_reader_threads, reader_buffer_size),
+        (pinned_prefix(reader_path_prefix), pinned_prefix(writer_path_prefix)),
+        _expiry(pending_snapshot_expiry_seconds),
+    )
+    if mode != "passthrough":
+        stage.check_functions()
+    return stage
+
+
+def _expiry(seconds: Any) -> float:
+    if seconds is None or seconds == -1:
+        return DEFAULT_EXPIRY_SECONDS
+    if not isinstance(seconds, Real) or not float(seconds) >= 1:
+        raise ValueError(f"pending_snapshot_expiry_seconds must be at least 1, not {seconds!r}")
+    return float(seconds)
+
+
+def build_snapshots(
+    stage: Stage, workers: Workers, executor: Executor | None, progress: bool
+) -> list[Stored]:
+    """Writes what is missing of the snapshots that `stage` reads, and returns those."""
+    if not (snapshots := _nearest_snapshots(stage)):
+        raise ValueError("there is nothing to build: the dataset has no snapshot() that stores")
+    for snapshot in snapshots:
+        if _nearest_snapshots(snapshot.upstream) and not snapshot._finished():
+            build_snapshots(snapshot.upstream, workers, executor, progress)
+    return [snapshot.built(workers, executor, progress) for snapshot in snapshots]
+
+
+def _nearest_snapshots(stage: Stage) -> list[Snapshot]:
+    if isinstance(stage, Snapshot) and stage.mode != "passthrough":
+        return [stage]
+    return [snapshot for each in stage.inputs for snapshot in _nearest_snapshots(each)]
