@@ -12,6 +12,13 @@ from benchmarks.inputs import PAIRS, SPM_MODEL
 COLUMNS = ("src", "tgt")
 
 
+def import_ours() -> None:
+    """Imports are off the clock for every side, and `pipeline` makes some only on first use."""
+    import sentencepiece  # noqa: F401
+
+    from pipeline import SentencePieceTokenizer, read_tsv  # noqa: F401
+
+
 def shuffled_ids(run: Run, path: str | Path) -> Any:
     """Our dataset of tokenized, shuffled pairs."""
     import pipeline

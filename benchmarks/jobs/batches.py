@@ -20,10 +20,7 @@ bucketed = Job("text-to-buckets", "Text to shuffled, bucketed batches", "MB/s", 
 
 @packed.ours
 def pack(run: Run) -> Result:
-    import sentencepiece  # noqa: F401  Imports are off the clock, on both sides.
-
-    import pipeline  # noqa: F401
-
+    recipes.import_ours()
     run.start()
     batches = recipes.packed_batches(run, recipes.shuffled_ids(run, run.path(PAIRS)))
     return run.passes(lambda: batches, run.megabytes(PAIRS), recipes.batch_tokens)
@@ -64,10 +61,7 @@ def _bounds(run: Run) -> list[int]:
 
 @bucketed.ours
 def bucket(run: Run) -> Result:
-    import sentencepiece  # noqa: F401
-
-    import pipeline  # noqa: F401
-
+    recipes.import_ours()
     run.start()
     bounds = _bounds(run)
     batches = recipes.shuffled_ids(run, run.path(PAIRS)).bucket(

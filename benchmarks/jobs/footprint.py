@@ -45,10 +45,7 @@ importing.peer("TensorFlow", "tensorflow")(partial(_import, "tensorflow"))
 
 def _start(run: Run, path: str | Path) -> Result:
     """Times the first batch, and then the first after resuming from the middle of a pass."""
-    import sentencepiece  # noqa: F401  Imports are off the clock.
-
-    import pipeline  # noqa: F401
-
+    recipes.import_ours()
     started = time.perf_counter()
     with iter(recipes.packed_batches(run, recipes.shuffled_ids(run, path))) as batches:
         next(batches)

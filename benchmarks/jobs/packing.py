@@ -61,11 +61,11 @@ def tokenize_pairs(run: Run) -> None:
 
 
 def _our_pairs(run: Run) -> tuple[Any, int]:
-    import pipeline
+    from pipeline import Ragged, from_arrays
 
-    columns = {name: pipeline.Ragged(*_load_ids(run, name)) for name in COLUMNS}
+    columns = {name: Ragged(*_load_ids(run, name)) for name in COLUMNS}
     run.start()
-    return recipes.packed_batches(run, pipeline.from_arrays(columns)), len(columns["src"])
+    return recipes.packed_batches(run, from_arrays(columns)), len(columns["src"])
 
 
 def _grain_pairs(run: Run) -> tuple[Any, int]:
@@ -119,11 +119,11 @@ def fill_with_lingvo(run: Run) -> Result:
 
 
 def _our_column(run: Run, length: int) -> tuple[Any, int]:
-    import pipeline
+    from pipeline import Ragged, from_arrays
 
-    ids = pipeline.Ragged(*_load_ids(run, "ids"))
+    ids = Ragged(*_load_ids(run, "ids"))
     run.start()
-    return pipeline.from_arrays({"ids": ids}).pack({"ids": length}).batch(run.batch_size), len(ids)
+    return from_arrays({"ids": ids}).pack({"ids": length}).batch(run.batch_size), len(ids)
 
 
 def _trl_column(run: Run, length: int) -> tuple[Callable[[], Any], int]:

@@ -52,6 +52,8 @@ def _parameters(run: Run, checking: bool) -> dict[str, Any]:
         "file_pattern": f"text:{run.scratch / 'sample.tsv' if checking else run.path(PAIRS)}",
         "source_max_length": run.length,
         "target_max_length": run.length,
+        # Lingvo cuts overlong ASCII text whatever this says, so we must keep those pairs too.
+        "keep_truncated": WPM_VOCAB.name not in run.files,
         "bucket_upper_bound": [run.length],
         "bucket_batch_limit": [run.batch_size],
         "packing_factor": 1 if checking else _chosen(run)["factor"],
@@ -66,13 +68,13 @@ def _tokens(batch: Any) -> list[Sequences]:
 @ascii_job.ours
 @wpm_job.ours
 def ours(run: Run) -> Result:
-    import pipeline
+    from pipeline import AsciiTokenizer, TextPackedInput, WpmTokenizer  # noqa: F401
 
     run.start()
     tokenizer = _our_tokenizer(run)
 
     def batches(checking: bool) -> Any:
-        return pipeline.TextPackedInput(
+        return TextPackedInput(
             tokenizer=tokenizer,
             require_sequential_order=checking,
             repeat_count=1,
