@@ -6,12 +6,25 @@ from typing import TYPE_CHECKING, Any
 from pipeline.columns import Ragged
 from pipeline.dataset import Dataset, mix
 from pipeline.errors import DataError
-from pipeline.readers import from_arrays, read_text, read_tsv
+from pipeline.readers import (
+    from_arrays,
+    from_arrow,
+    from_iterable,
+    read_csv,
+    read_jsonl,
+    read_parallel,
+    read_parquet,
+    read_text,
+    read_tsv,
+)
 from pipeline.tokenizers.base import Tokenizer
 from pipeline.tokenizers.foreign import as_tokenizer
 from pipeline.unpacking import unpack
 
 if TYPE_CHECKING:
+    from pipeline.lingvo.nested import NestedMap
+    from pipeline.lingvo.noise import Denoise, Mass
+    from pipeline.lingvo.operators import apply_packing, pack_sequences, pack_single_sequence
     from pipeline.lingvo.text_packed_input import TextPackedInput
     from pipeline.records.description import describe_splits
     from pipeline.records.features import FixedLenFeature, FixedLenSequenceFeature, VarLenFeature
@@ -38,6 +51,9 @@ __version__ = "0.1.0"
 
 # A program uses few of these, so each module loads when it is first needed.
 _ON_USE = {
+    "lingvo.nested": ["NestedMap"],
+    "lingvo.noise": ["Denoise", "Mass"],
+    "lingvo.operators": ["apply_packing", "pack_sequences", "pack_single_sequence"],
     "lingvo.text_packed_input": ["TextPackedInput"],
     "records.description": ["describe_splits"],
     "records.features": ["FixedLenFeature", "FixedLenSequenceFeature", "VarLenFeature"],
@@ -66,8 +82,11 @@ __all__ = [
     "ByteTokenizer",
     "DataError",
     "Dataset",
+    "Denoise",
     "FixedLenFeature",
     "FixedLenSequenceFeature",
+    "Mass",
+    "NestedMap",
     "Ragged",
     "SentencePieceTokenizer",
     "TextPackedInput",
@@ -76,15 +95,24 @@ __all__ = [
     "VocabFileTokenizer",
     "WordPieceTokenizer",
     "WpmTokenizer",
+    "apply_packing",
     "as_tokenizer",
     "causal_mask",
     "cross_attention_mask",
     "describe_splits",
     "from_arrays",
+    "from_arrow",
+    "from_iterable",
     "huggingface_inputs",
     "maxtext_inputs",
     "mix",
+    "pack_sequences",
+    "pack_single_sequence",
     "read_clips",
+    "read_csv",
+    "read_jsonl",
+    "read_parallel",
+    "read_parquet",
     "read_snapshot",
     "read_split",
     "read_text",

@@ -350,6 +350,7 @@ class Dataset:
         num_buckets: int | None = None,
         pad_to: str = "bound",
         flush_every_n: int = 0,
+        adjust_every_n: int = 0,
         drop_remainder: bool = False,
         pad_remainder: bool = False,
         pad_values: Mapping[str, float] | None = None,
@@ -358,7 +359,8 @@ class Dataset:
 
         A batch holds `batch_limits` examples, or `max_tokens // bound`. Without the inclusive
         `upper_bounds`, `num_buckets` (10) are chosen to minimise padding. `pad_to` is "bound" or
-        "longest". With `flush_every_n`, all buckets leave after every so many examples.
+        "longest". With `flush_every_n`, all buckets leave after every so many examples; with
+        `adjust_every_n`, all bounds but the last are chosen anew.
         """
         return self._then(
             Bucket(
@@ -373,6 +375,7 @@ class Dataset:
                 optional_whole("num_buckets", num_buckets),
                 pad_to,
                 whole("flush_every_n", flush_every_n, 0),
+                adjust_every_n=whole("adjust_every_n", adjust_every_n, 0),
                 drop_remainder=bool(drop_remainder),
                 pad_remainder=bool(pad_remainder),
                 pad_values=_fills(pad_values),

@@ -9,13 +9,8 @@ import numpy as np
 
 import pipeline
 from pipeline.cli import pictures
-from pipeline.cli.inputs import (
-    add_input_arguments,
-    chosen_examples,
-    chosen_tokenizer,
-    positive,
-    tokenized,
-)
+from pipeline.cli.files import chosen_examples, file_arguments, positive
+from pipeline.cli.inputs import add_input_arguments, chosen_tokenizer, tokenized
 from pipeline.cli.lengths import add_length_argument, round_length, row_lengths
 from pipeline.cli.terminal import listed, print_fields, printable
 from pipeline.dataset import Dataset
@@ -137,11 +132,7 @@ def _fills(lengths: Lengths, widths: dict[str, int]) -> tuple[dict[str, dict[str
 
 
 def _suggestion(args: argparse.Namespace, length: int, documents: bool, longest: int) -> str:
-    words = ["pipeline", "pack", *args.files, "--tokenizer", args.tokenizer]
-    words += ["--columns", ",".join(args.columns)] if args.columns else []
-    words += ["--format", args.format] if args.format else []
-    words += ["--encoding", args.encoding] if args.encoding != "utf-8" else []
-    words += ["--skip-bad-records"] if args.skip_bad_records else []
+    words = ["pipeline", "pack", *file_arguments(args), "--tokenizer", args.tokenizer]
     words += ["--length", str(length)]
     if documents:
         words += ["--strategy", "concat"]

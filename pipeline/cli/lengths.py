@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
-from pipeline.cli.inputs import positive
+from pipeline.cli.files import positive
 
 
 def add_length_argument(parser: argparse.ArgumentParser, help: str) -> None:

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Sequence
 
 from pipeline.cli import inspect, pack, vocab
+from pipeline.cli.files import with_flags
 from pipeline.cli.terminal import note
 
 
@@ -25,7 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (ValueError, LookupError, OSError, ImportError) as error:
-        note(f"pipeline: {error}")
+        note(f"pipeline: {with_flags(str(error))}")
         return 1
     except KeyboardInterrupt:
         return 130

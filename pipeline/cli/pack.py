@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.cli.inputs import add_input_arguments, positive, tokenized_dataset
+from pipeline.cli.files import positive
+from pipeline.cli.inputs import add_input_arguments, tokenized_dataset
 from pipeline.cli.lengths import add_length_argument, round_length, row_lengths
 from pipeline.cli.terminal import Progress, listed, note, print_fields, printable
 from pipeline.dataset import Dataset
@@ -41,7 +42,7 @@ def add_commands(commands: Any) -> None:
         "--strategy",
         choices=("dense", "ordered", "concat", "bucket"),
         default="dense",
-        help="dense (the default), ordered or concat packing; or bucket, with as many slots a batch",
+        help="how to pack (default: dense); or bucket, with as many slots a batch",
     )
     add("--overlong", choices=OVERLONG, default="error", help="for examples longer than a row")
     add("--shuffle", type=int, nargs="?", const=0, metavar="SEED", help="shuffle the examples")

@@ -6,7 +6,7 @@ from time import monotonic
 from typing import Any
 
 from pipeline.dataset import Dataset
-from pipeline.sources.lines import SeekableLines
+from pipeline.sources.base import SeekableSource
 
 _REFRESH_SECONDS = 0.1
 
@@ -36,7 +36,8 @@ class Progress:
     def __init__(self, dataset: Dataset, label: str) -> None:
         self._iterator, self._label = iter(dataset), label
         source = next(dataset._stage.lineage())
-        self._total = sum(source.files.identity()) if isinstance(source, SeekableLines) else None
+        files = getattr(source, "files", ()) if isinstance(source, SeekableSource) else ()
+        self._total = sum(file.size for file in files) or None
 
     @property
     def stats(self) -> dict[str, Any]:

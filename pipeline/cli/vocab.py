@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import pipeline
-from pipeline.cli.inputs import add_file_arguments, chosen_examples, positive
+from pipeline.cli.files import add_file_arguments, chosen_examples, positive
 from pipeline.cli.terminal import Progress, note, print_fields
 from pipeline.engine.threads import default_threads
 from pipeline.errors import DataError

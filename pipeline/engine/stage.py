@@ -249,8 +249,10 @@ class _IdleWatch:
         if len(block.table):
             self._passes, self._filtered = 0, Counter()
             return
-        self._passes += block.ends_pass
-        self._filtered.update(filtered_counts(block.counts))
+        self._filtered.update(filtered := filtered_counts(block.counts))
+        # `batch` and `mix` run on over the end of a pass, but its count comes through.
+        counted = any(count and key.startswith("passes") for key, count in block.counts.items())
+        self._passes += block.ends_pass or (counted and bool(filtered))
         # A random filter on a tiny input may leave many passes empty by chance.
         if self._passes >= 1000 or (self._passes >= 3 and self._filtered.total() > 1_000_000):
             cause = f": every example is filtered out ({', '.join(self._filtered)})"

@@ -1,5 +1,6 @@
 """Rounds: a batch for every rank, all of one shape."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -80,31 +81,39 @@ def regrouped(batches: Batches, ranks: int) -> Batches:
 def padded_batch(round_: Columns, index: int) -> Columns:
     """Batch `index` of a round that is arrays already; past its end, a batch of padding."""
     batches = list(round_.rows())
-    names = batches[0].keys()
-    marked = {
-        name + suffix
-        for name in names
-        if name + SEGMENT_IDS in names
-        for suffix in ("", SEGMENT_IDS, SEGMENT_POS)
-    }
-    if EXAMPLE_MASK not in names and names - marked:
+    if not _shows_padding(batches[0]):
         for batch in batches:
             height = max((np.shape(value)[:1] for value in batch.values()), default=())
             batch[EXAMPLE_MASK] = np.ones(height, bool)
     own = min(index, len(batches) - 1)
-    batch = _padded(batches, batches[own], real=own == index)
+    batch = _padded("", batches, batches[own], real=own == index)
     keys = round_.keys[own : own + 1]
     return Columns({name: object_column([value]) for name, value in batch.items()}, keys)
 
 
-def _padded(alike: list[Any], own: Any, *, real: bool) -> Any:
+def _shows_padding(batch: Mapping[str, Any]) -> bool:
+    """Whether a row of padding can be told from an example, in every column."""
+    inner = [value for value in batch.values() if isinstance(value, dict)]
+    if EXAMPLE_MASK in batch or any(map(_is_paddings, batch)) or any(map(_shows_padding, inner)):
+        return True
+    stems = {name.removesuffix(SEGMENT_IDS).removesuffix(SEGMENT_POS) for name in batch}
+    return all(stem + SEGMENT_IDS in batch for stem in stems)
+
+
+def _is_paddings(name: str) -> bool:
+    return name.rpartition(".")[2] == "paddings"  # Lingvo's mask, which is 1 on padding.
+
+
+def _padded(name: str, alike: list[Any], own: Any, *, real: bool) -> Any:
     if isinstance(own, dict):
-        return {name: _padded([each[name] for each in alike], own[name], real=real) for name in own}
+        return {
+            key: _padded(key, [each[key] for each in alike], own[key], real=real) for key in own
+        }
     array = np.asarray(own)
     shape = np.max([np.shape(each) for each in alike], axis=0).astype(int)
     if real and array.shape == tuple(shape):
         return own
-    padded = np.full(shape, blank(element_type(array)), array.dtype)
+    padded = np.full(shape, 1 if _is_paddings(name) else blank(element_type(array)), array.dtype)
     if real:
         padded[tuple(map(slice, array.shape))] = array
     return padded

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from helpers import column, write_lines
 
-from pipeline import DataError, from_arrays, read_text
+from pipeline import DataError, from_arrays, mix, read_text
 
 NUMBERS = from_arrays({"x": range(100)})
 
@@ -71,11 +71,13 @@ def test_lengths():
         len(NUMBERS.repeat())
 
 
-def test_an_endless_dataset_with_nothing_in_it_never_spins(tmp_path):
+def test_an_endless_dataset_with_nothing_in_it_never_spins(tmp_path, monkeypatch):
+    monkeypatch.setattr("pipeline.stages.mix._STEP_ROWS", 1)
     assert list(read_text(write_lines(tmp_path / "empty", [])).repeat()) == []
     one = from_arrays({"ids": [[1, 2, 3]]})
     for nothing in (
         one.filter(lambda _: False).repeat(),
+        mix([one.repeat()] * 2).filter(lambda _: False),
         one.repeat().pack({"ids": 2}, overlong="drop"),
     ):
         with pytest.raises(DataError, match="filtered out"):

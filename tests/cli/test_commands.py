@@ -1,0 +1,121 @@
+import gzip
+import json
+import shlex
+
+import numpy as np
+import pytest
+from helpers import write_lines
+
+import pipeline
+from pipeline.cli.main import main
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_lines(tmp_path / "a.tsv", ["abc\tde", "f\tghijkl", "mn\to"])
+
+    def run(command):
+        status = main(shlex.split(command))
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def test_pack_works_with_no_options(run):
+    status, out, err = run("pack a.tsv")
+    assert status == 0
+    assert "Rows of 32 fit every example (the longest is 7)" in err
+    for line in ("3 read", "src 9, tgt 12", "src 28.12%, tgt 37.50%", "filtered  none", "MB/s"):
+        assert line in out
+
+
+@pytest.mark.parametrize("strategy", ["dense", "ordered", "bucket"])
+def test_saved_batches_hold_what_the_summary_says(run, tmp_path, strategy):
+    command = f"pack a.tsv --length 5 --overlong drop --strategy {strategy} --output out --show"
+    status, out, _ = run(command)
+    assert (status, "overlong 1" in out, "batch 1, src_segment_pos: int32" in out) == (
+        0,
+        True,
+        True,
+    )
+    batches = [np.load(path) for path in sorted((tmp_path / "out").iterdir())]
+    texts = [
+        pipeline.ByteTokenizer().decode(e["src"][:-1]) for b in batches for e in pipeline.unpack(b)
+    ]
+    assert sorted(texts) == ["abc", "mn"]
+    assert "not an empty folder" in run(command)[2]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("missing.txt", "no file matches"),
+        ("a.tsv --length 4 --output out", "a.tsv, line 2: 'tgt' has length 7"),
+        ("a.tsv --length other=4", "one for each of src, tgt"),
+        ("a.tsv --tokenizer a.tsv", "a.tsv"),
+        ("bad.txt", "bad.txt, line 2"),
+        ("bad.txt", "--encoding"),
+        ("bad.txt --no-header", "--header does not apply"),
+        ("empty.txt", "no examples"),
+        ("'new\nline\x1b[2J'", r"new\nline\x1b[2J"),
+    ],
+)
+def test_bad_input_is_one_line_and_leaves_nothing(run, tmp_path, options, message):
+    (tmp_path / "bad.txt").write_bytes(b"ok\n\xff\n")
+    (tmp_path / "empty.txt").touch()
+    status, out, err = run(f"pack {options}")
+    assert (status, out, err.count("\n")) == (1, "", 1)
+    assert message in err
+    assert len(list(tmp_path.iterdir())) == 3
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        "a.csv",
+        "a.jsonl",
+        "a.tsv.gz",
+        "a.en a.de --format parallel",
+        "shard-00000-of-00001",
+        "cache",
+    ],
+)
+def test_every_format_gives_the_same_batches(run, tmp_path, files):
+    pairs = pipeline.read_tsv("a.tsv", ["src", "tgt"])
+    write_lines(tmp_path / "a.csv", ["src;tgt", *(f"{e['src']};{e['tgt']}" for e in pairs)])
+    write_lines(tmp_path / "a.jsonl", map(json.dumps, pairs))
+    write_lines(tmp_path / "a.en", [e["src"] for e in pairs])
+    write_lines(tmp_path / "a.de", [e["tgt"] for e in pairs])
+    (tmp_path / "a.tsv.gz").write_bytes(gzip.compress((tmp_path / "a.tsv").read_bytes()))
+    pipeline.write_tfrecord("shard-00000-of-00001", pairs)
+    pairs.snapshot("cache").build(progress=False)
+    shown = [run(f"pack {each} --show")[1].split("speed")[0] for each in (files, "a.tsv")]
+    assert "src 9, tgt 12" in shown[0]
+    assert shown[0] == shown[1]
+
+
+def test_inspect_reports_and_its_suggestion_runs(run):
+    status, out, _ = run("inspect a.tsv --tokenizer ascii --length 6")
+    assert status == 0
+    for line in ("min 2, median 3, p90 7", "1 examples (33.33%)", "1 tokens (4.76%)", "src 50.0%"):
+        assert line in out
+    assert run(out.split("Suggested: pipeline ")[1])[0] == 0
+
+
+def test_inspect_counts_unknown_tokens_and_draws(run, tmp_path):
+    pytest.importorskip("matplotlib")
+    write_lines(tmp_path / "a.txt", ["aé"])
+    assert "50.000% of tokens" in run("inspect a.txt --tokenizer ascii --image a.png")[1]
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("kind", ["unigram", "bpe"])
+def test_raw_text_to_batches_in_two_commands(run, testdata, kind):
+    sample = shlex.quote(str(testdata / "sample.tsv"))
+    assert run(f"vocab {sample} --size 500 --type {kind}")[0] == 0
+    tokenizer = pipeline.SentencePieceTokenizer("spm.model")
+    assert (tokenizer.vocab_size, tokenizer.pad_id) == (500, 0)
+    assert tokenizer.decode(tokenizer.encode("Grüße 日本")) == "Grüße 日本"
+    assert run(f"pack {sample} --tokenizer spm.model")[0] == 0
+    assert "exists" in run(f"vocab {sample}")[2]

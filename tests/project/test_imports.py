@@ -1,0 +1,44 @@
+import ast
+import graphlib
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+def imports_by_module():
+    files = {f"pipeline.tokenizers.{path.stem}": path for path in ROOT.glob("tokenizers/*.py")}
+    for path in ROOT.glob("pipeline/**/*.py"):
+        parts = path.relative_to(ROOT).with_suffix("").parts
+        files[".".join(parts).removesuffix(".__init__")] = path
+    graph = {}
+    for module, path in files.items():
+        names = set()
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if isinstance(node, ast.Import):
+                names |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                full = (f"{node.module}.{alias.name}" for alias in node.names)
+                names |= {name if name in files else node.module for name in full}
+        graph[module] = names & files.keys()
+    return graph
+
+
+def test_there_are_no_import_cycles():
+    graph = imports_by_module()
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == graph.keys()
+
+
+def test_tokenizers_stand_on_the_column_types_alone():
+    allowed = ("pipeline.tokenizers", "pipeline.columns", "pipeline.errors")
+    for module, names in imports_by_module().items():
+        if module.startswith("pipeline.tokenizers"):
+            assert all(name.startswith(allowed) for name in names), module
+
+
+def test_no_public_name_imports_a_framework():
+    program = "import sys; from pipeline import *; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True).split()
+    heavy = {"torch", "jax", "tensorflow", "transformers", "pyarrow", "PIL", "fsspec", "dask"}
+    assert not heavy & set(loaded)
