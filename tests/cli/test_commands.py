@@ -88,7 +88,7 @@ def test_every_format_gives_the_same_batches(run, tmp_path, files):
     write_lines(tmp_path / "a.en", [e["src"] for e in pairs])
     write_lines(tmp_path / "a.de", [e["tgt"] for e in pairs])
     (tmp_path / "a.tsv.gz").write_bytes(gzip.compress((tmp_path / "a.tsv").read_bytes()))
-    pipeline.write_tfrecord("shard-00000-of-00001", pairs)
+    pipeline.write_tfrecord(pairs, "shard-00000-of-00001")
     pairs.snapshot("cache").build(progress=False)
     shown = [run(f"pack {each} --show")[1].split("speed")[0] for each in (files, "a.tsv")]
     assert "src 9, tgt 12" in shown[0]
