@@ -11,7 +11,7 @@ import numpy as np
 from pipeline.columns import Ragged, Text
 from pipeline.columns.spans import span_indices
 from pipeline.tokenizers.base import Tokenizer, utf8_of
-from pipeline.tokenizers.rows import Room, drop_values, replace_rows, rows_holding, spaced
+from pipeline.tokenizers.rows import Room, drop_values, rows_holding, spaced
 
 _SYMBOLS = (
     *("<unk>", "<s>", "</s>", " ", "<noise>"),
@@ -65,7 +65,5 @@ def _with_names(ids: Ragged, data: bytes) -> Ragged:
         return ids
     starts, ends, names = np.array(found).T
     ids.buffer[starts] = names
-    ids.buffer[span_indices(starts + 1, ends - starts - 1)] = -1
-    rows = np.unique(rows_holding(ids, starts))
-    named = ids[rows]
-    return replace_rows(ids, rows, drop_values(named, np.flatnonzero(named.values < 0)))
+    inner = span_indices(starts + 1, ends - starts - 1)
+    return drop_values(ids, inner + (ids.offsets[:-1] - ids.starts)[rows_holding(ids, inner)])

@@ -6,7 +6,6 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from itertools import accumulate
-from operator import length_hint
 from typing import Any
 
 import numpy as np
@@ -22,7 +21,7 @@ from pipeline.tokenizers.rows import Room, rows_ended_by, slices_of_size
 Texts = Iterable[str] | Bytes
 # Enough text to hide the cost of a call into NumPy, and little enough to stay in the CPU's cache.
 _PART_BYTES = 2 << 20
-_SAMPLE_SIZE = 1024
+_SAMPLE_SIZE = 64
 
 
 class Tokenizer(ABC):
@@ -246,9 +245,9 @@ def utf8_of(text: Any) -> bytes:
 
 
 def estimate_size(texts: list[Any]) -> int:
-    """About how long all the texts are. Asking each would take a tenth as long as encoding it."""
+    """About how many bytes the texts have. Asking each would add a tenth to the encoding."""
     step = len(texts) // _SAMPLE_SIZE | 1  # Odd, since sources and targets often alternate.
-    return step * sum(map(length_hint, texts[::step]))
+    return step * sum(map(len, map(utf8_of, texts[::step])))
 
 
 def _parts_of(rows: list[Any] | Bytes) -> list[slice]:

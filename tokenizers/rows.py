@@ -78,11 +78,16 @@ def ids_from_lists(rows: Sequence[Sequence[int]]) -> Ragged:
 
 
 def replace_rows(column: Ragged, rows: np.ndarray, replacements: Ragged) -> Ragged:
-    """`column` with other contents in the given rows."""
-    starts, lengths = column.starts.copy(), column.lengths.copy()
-    starts[rows] = replacements.starts + len(column.buffer)
+    """`column` with other contents in the given rows. Its buffer may be overwritten."""
+    buffer, starts, lengths = column.buffer, column.starts.copy(), column.lengths.copy()
+    if (replacements.lengths <= lengths[rows]).all():
+        sources = replacements.buffer, replacements.starts
+        copy_spans(*sources, buffer, starts[rows], replacements.lengths)
+    else:
+        starts[rows] = replacements.starts + len(buffer)
+        buffer = np.concatenate([buffer, replacements.buffer])
     lengths[rows] = replacements.lengths
-    return Ragged.from_spans(np.concatenate([column.buffer, replacements.buffer]), starts, lengths)
+    return Ragged.from_spans(buffer, starts, lengths)
 
 
 def join_rows(column: Ragged, borders: np.ndarray) -> Ragged:
@@ -91,10 +96,16 @@ def join_rows(column: Ragged, borders: np.ndarray) -> Ragged:
 
 
 def drop_values(column: Ragged, places: np.ndarray) -> Ragged:
-    """`column` without the values at these rising places of `column.values`."""
+    """`column`, which it may overwrite, without these rising places of `column.values`."""
     if not len(places):
         return column
     offsets = column.offsets
+    if len(places) < len(column) // 16:  # Then only the rows concerned are copied.
+        owners = np.searchsorted(offsets, places, "right") - 1
+        rows, owners = np.unique(owners, return_inverse=True)
+        few = column[rows]
+        places = places + (few.offsets[:-1] - offsets[rows])[owners]
+        return replace_rows(column, rows, drop_values(few, places))
     return Ragged(np.delete(column.values, places), offsets - np.searchsorted(places, offsets))
 
 

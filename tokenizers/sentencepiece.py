@@ -16,17 +16,21 @@ from pipeline.columns.spans import offsets_of
 from pipeline.errors import DataError
 from pipeline.tokenizers.base import Texts, Tokenizer, estimate_size, usable_cpus, utf8_of
 from pipeline.tokenizers.files import FilePath, digest
-from pipeline.tokenizers.lazy import lazy
+from pipeline.tokenizers.lazy import WRITING, lazy
 from pipeline.tokenizers.rows import Room, ids_from_lists, replace_rows
 from pipeline.tokenizers.spm_model import BPE, UNIGRAM, SpmModel
 from pipeline.tokenizers.spm_search import Bpe, sample, search_of
 from pipeline.tokenizers.spm_words import SpmWords
 from pipeline.tokenizers.unigram import Unigram
 
-# The library is quicker on less text than this.
+# The library is quicker on a block of fewer bytes than this.
 _LEAST_FOR_CACHE = 1 << 16
-# The tables behind the cache are built once there are this many bytes of text for each piece.
-_BYTES_A_PIECE = 32
+# Building the tables behind the cache costs about as much as encoding this many bytes a piece.
+_BYTES_A_PIECE = 20
+# An empty cache overtakes the library after about this many bytes.
+_BREAK_EVEN = 3_000_000
+# Seconds to wait for tables that another thread is building.
+_PATIENCE = 0.03
 _MOST_NBEST = 512
 # The binding's arguments for no sampling, no BOS or EOS and no reversing.
 _PLAINLY = (False, 0, 0.0, False, False, False)
@@ -79,7 +83,7 @@ class SentencePieceTokenizer(Tokenizer):
         self._target_sos_id, self._target_unk_id = target_sos_id, target_unk_id
         self._accept(**lingvo_params)
         self.pad_to_max_length = True  # Lingvo's pads whatever the parameter says.
-        self._bytes_seen = 0
+        self._bytes_seen, self._uses_cache = 0, False
         if self.samples:
             kind = self._model.kind
             if kind != UNIGRAM and (kind != BPE or self._model.has_unused):
@@ -89,18 +93,18 @@ class SentencePieceTokenizer(Tokenizer):
         if type(text) is not str or self.samples or len(text) >= _LEAST_FOR_CACHE:
             return super().encode(text)
         try:
-            return np.frombuffer(self._encode_to_buffer(text, *_PLAINLY), np.int32)
+            return np.array(self._encode_to_buffer(text, *_PLAINLY))
         except (TypeError, RuntimeError, UnicodeError):
             utf8_of(text)  # Names the cause.
             raise
 
     def encode_batch(self, texts: Texts) -> Ragged:
         if isinstance(texts, list) and not self.samples:
-            try:
-                if not self._is_worth_caching(estimate_size(texts)):
+            size = estimate_size(texts)
+            if not self._is_worth_caching(size, is_all=True):
+                # The general way names the cause of any error.
+                with suppress(TypeError, RuntimeError, UnicodeError):
                     return self._by_library(texts, usable_cpus())
-            except (TypeError, RuntimeError, UnicodeError):
-                pass  # The general way names the cause.
         return super().encode_batch(texts)
 
     @property
@@ -108,18 +112,39 @@ class SentencePieceTokenizer(Tokenizer):
         return self._target_sos_id
 
     def _encode(self, texts: Text, room: Room) -> Ragged:
-        if not self._is_worth_caching(int(texts.lengths.sum())):
+        is_worth = self._is_worth_caching(int(texts.lengths.sum()), is_all=False)
+        words = self._words_unless_busy() if is_worth else None
+        if words is None:
             return room.around(self._by_library(Bytes.tolist(texts)))
-        ids, left = self._words.encode(texts, room)
+        ids, left = words.encode(texts, room)
         if len(left):
             ids = replace_rows(ids, left, room.around(self._by_library(Bytes.tolist(texts[left]))))
         return ids
 
-    def _is_worth_caching(self, size: int) -> bool:
+    def _is_worth_caching(self, size: int, *, is_all: bool) -> bool:
+        """Whether to use the cache on `size` bytes: a whole job, or one block of a stream."""
         if size < _LEAST_FOR_CACHE:
             return False
-        self._bytes_seen += size
-        return self._bytes_seen >= _BYTES_A_PIECE * self.vocab_size and self._model.is_separable
+        if not self._uses_cache:
+            self._bytes_seen += size
+            cost = _BYTES_A_PIECE * self.vocab_size
+            if is_all:
+                cost = max(cost, _BREAK_EVEN)
+                self._uses_cache = size >= cost or self._bytes_seen >= 4 * cost
+            else:
+                self._uses_cache = self._bytes_seen >= cost
+        return self._uses_cache
+
+    def _words_unless_busy(self) -> SpmWords | None:
+        """While one thread builds the tables of a large model, the others use the library."""
+        if "_words" in vars(self):
+            return self._words
+        if not WRITING.acquire(timeout=_PATIENCE):
+            return None
+        try:
+            return self._words
+        finally:
+            WRITING.release()
 
     def _by_library(self, texts: list[Any], threads: int = 1) -> Ragged:
         rows = self._library.encode(texts, num_threads=threads)
@@ -168,8 +193,9 @@ class SentencePieceTokenizer(Tokenizer):
         return search_of(self._model)
 
     @lazy
-    def _words(self) -> SpmWords:
-        return SpmWords(self._model, self._search, self._library)
+    def _words(self) -> SpmWords | None:
+        model = self._model
+        return SpmWords(model, self._search, self._library) if model.is_separable else None
 
     def _decode(self, ids: list[int]) -> str:
         self._check_ids(ids)

@@ -18,6 +18,7 @@ _NORMAL, _UNKNOWN, _USER_DEFINED, _UNUSED, _BYTE = 1, 2, 4, 5, 6
 # No rule of these normalisers reads across whitespace or NUL.
 _STANDARD_RULES = (b"nmt_nfkc", b"nfkc", b"nmt_nfkc_cf", b"nfkc_cf", b"identity")
 _UNKNOWN_PENALTY = np.float32(10)
+_PIECE = np.dtype([("start", "i8"), ("length", "i8"), ("score", "f4"), ("type", "i4")])
 
 
 class SpmModel:
@@ -28,7 +29,8 @@ class SpmModel:
     """
 
     def __init__(self, content: bytes) -> None:
-        texts, scores, types, rest = _read_pieces(content)
+        texts, pieces, rest = _read_pieces(content)
+        scores, types = pieces["score"], pieces["type"]
         trainer, normalizer = (dict(_fields(rest.get(number, b""))) for number in (2, 3))
         self.kind = trainer.get(3, UNIGRAM)
         self.keeps_whitespace = not normalizer.get(4, True)
@@ -77,40 +79,49 @@ class SpmModel:
         return normalized.replace(MARK, b" ") if self._shortens else normalized
 
 
-def _read_pieces(content: bytes) -> tuple[Bytes, np.ndarray, np.ndarray, dict[int, Any]]:
-    """The text, score and type of each piece, and the model's other fields."""
-    # A quarter of a million pieces are too many for `_fields`. Nearly all are laid out as
-    # 0A size 0A length text 15 score [18 type], so it is enough to find where each one starts.
-    starts, others, rest, position = [], {}, {}, 0
-    while position < len(content):
-        if content[position] == 0x0A and content[position + 1] < 0x80:
-            starts.append(position)
-            position += content[position + 1] + 2
-        else:
-            number, value, position = _field(content, position)
-            if number == 1:
-                others[len(starts)] = value
-                starts.append(0)
-            else:
-                rest[number] = value
+def _read_pieces(content: bytes) -> tuple[Bytes, np.ndarray, dict[int, Any]]:
+    """The text of each piece, its score and type, and the model's other fields."""
     data = np.frombuffer(content + bytes(512), np.uint8)
-    heads = np.array(starts)
+    heads, plain = _plain_pieces(data)
+    ends = heads + data[heads + 1] + 2
+    run_ends = np.flatnonzero(np.append(heads[1:], -1) != ends) + 1
+    runs, rest, position = [], {}, 0
+    while position < len(content):
+        first = np.searchsorted(heads, position)
+        if first < len(heads) and heads[first] == position:
+            last = run_ends[np.searchsorted(run_ends, first, "right")]
+            runs.append(plain[first:last])
+            position = int(ends[last - 1])
+            continue
+        number, value, end = _field(content, position)
+        if number == 1:
+            piece = dict(_fields(value))
+            (score,) = np.frombuffer(piece.get(2, bytes(4)), "<f4")
+            span = content.index(piece[1], position), len(piece[1])
+            runs.append(np.array([(*span, score, piece.get(3, _NORMAL))], _PIECE))
+        else:
+            rest[number] = value
+        position = end
+    pieces = np.concatenate(runs)
+    return Bytes.from_spans(data, pieces["start"], pieces["length"]), pieces, rest
+
+
+def _plain_pieces(data: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each place that reads `0A size 0A length text 15 score [18 type]`, and the piece there.
+
+    A quarter of a million pieces are too many to parse one by one. Some places are not pieces
+    but only look so; following the fields from the start never arrives at those.
+    """
+    heads = np.flatnonzero((data[:-2] == 0x0A) & (data[2:] == 0x0A))
     sizes, lengths = (data[heads + skip].astype(np.int64) for skip in (1, 3))
-    texts, ends = heads + 4, heads + 4 + lengths
-    scores = np.ndarray(len(data) - 3, "<f4", data, strides=(1,))[ends + 1]
+    ends = heads + 4 + lengths
     has_type = (sizes == lengths + 9) & (data[ends + 5] == 0x18)
-    types = np.where(has_type, data[ends + 6], _NORMAL)
-    is_plain = (
-        (data[heads + 2] == 0x0A) & (data[ends] == 0x15) & (has_type | (sizes == lengths + 7))
-    )
-    for id in {*np.flatnonzero(~is_plain).tolist(), *others}:
-        piece = dict(_fields(others.get(id) or _field(content, starts[id])[1]))
-        texts[id], lengths[id] = content.index(piece[1], heads[id]), len(piece[1])
-        scores[id], types[id] = (
-            np.frombuffer(piece.get(2, bytes(4)), "<f4")[0],
-            piece.get(3, _NORMAL),
-        )
-    return Bytes.from_spans(data, texts, lengths), scores, types, rest
+    is_plain = (sizes < 0x80) & (data[ends] == 0x15) & (has_type | (sizes == lengths + 7))
+    pieces = np.empty(len(heads), _PIECE)
+    pieces["start"], pieces["length"] = heads + 4, lengths
+    pieces["score"] = np.ndarray(len(data) - 3, "<f4", data, strides=(1,))[ends + 1]
+    pieces["type"] = np.where(has_type, data[ends + 6], _NORMAL)
+    return heads[is_plain], pieces.compress(is_plain)
 
 
 def _fields(message: bytes) -> Iterator[tuple[int, Any]]:

@@ -11,8 +11,8 @@ from pipeline.columns.hashing import scramble
 from pipeline.columns.spans import span_indices
 from pipeline.tokenizers.merging import Merger
 from pipeline.tokenizers.rows import (
-    join_rows,
     drop_values,
+    join_rows,
     replace_rows,
     rows_holding,
     spaced,

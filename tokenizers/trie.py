@@ -46,7 +46,7 @@ class PieceTrie:
         nodes = np.zeros(len(pieces), np.intp)  # Counted within the level.
         slots = np.array([_ROOT])
         size, done = _ROOT + 1, 0
-        levels = []
+        levels: list[tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, int]] = []
         while done < len(pieces):
             depth = len(levels)
             labels = pieces.buffer.take(positions + depth * self._step).astype(np.intp)

@@ -15,7 +15,7 @@ LONGEST_KEY = 128
 
 
 class Words(NamedTuple):
-    """Row i of a block consists of `spans[borders[i] : borders[i + 1]]`, of which some are empty."""
+    """Row i of a block has the words `spans[borders[i] : borders[i + 1]]`. Some may be empty."""
 
     spans: Bytes
     borders: np.ndarray

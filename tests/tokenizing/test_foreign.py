@@ -1,0 +1,95 @@
+import json
+import pickle
+
+import pytest
+from sentencepiece import SentencePieceProcessor
+
+from pipeline import ByteTokenizer, SentencePieceTokenizer, as_tokenizer
+from pipeline.columns import Text
+
+TEXTS = ["The bread is still warm.", "", "Gute Nacht. " * 5]
+
+
+def check(tokenizer, expected, eos_id):
+    identity = json.dumps(tokenizer.identity())
+    for each in (tokenizer, pickle.loads(pickle.dumps(tokenizer))):
+        assert each.encode_batch(TEXTS).tolist() == expected
+        ended = each.encode_column(Text.from_rows(TEXTS), eos=True)
+        assert ended.tolist() == [[*ids, eos_id] for ids in expected]
+        assert json.dumps(each.identity()) == identity
+
+
+def word_lengths(text):
+    return [len(word) for word in text.split()]
+
+
+def test_ours_pass_through_and_are_never_changed():
+    ours = ByteTokenizer()
+    assert as_tokenizer(ours) is ours
+    assert (ours.function, ours.thread_safe) == (None, True)
+    other = as_tokenizer(ours, eos_id=0)
+    assert (ours.eos_id, other.eos_id) == (2, 0)
+    assert other.identity() != ours.identity()
+
+
+def test_function():
+    tokenizer = as_tokenizer(word_lengths, eos_id=99)
+    check(tokenizer, list(map(word_lengths, TEXTS)), 99)
+    assert (tokenizer.function, tokenizer.thread_safe) == (word_lengths, False)
+
+
+@pytest.mark.parametrize("function", [str.split, len, lambda _: [0.5], lambda _: [2**31]])
+def test_function_that_gives_no_ids(function):
+    with pytest.raises(TypeError, match="sequence of 32-bit integers"):
+        as_tokenizer(function).encode("a b")
+
+
+@pytest.mark.parametrize("thing", ["spm.model", ByteTokenizer, None])
+def test_not_a_tokenizer(thing):
+    with pytest.raises(TypeError, match="give a"):
+        as_tokenizer(thing)
+
+
+def test_sentencepiece_processor(testdata):
+    path = str(testdata / "sample.spm.model")
+    processor = SentencePieceProcessor(path)
+    check(as_tokenizer(processor), processor.encode(TEXTS), 2)
+    assert as_tokenizer(processor).identity() == SentencePieceTokenizer(path).identity()
+    assert as_tokenizer(SentencePieceProcessor(path, enable_sampling=True)).samples
+
+
+def test_hugging_face_neither_truncates_nor_pads(bert_vocab):
+    theirs = pytest.importorskip("tokenizers.implementations").BertWordPieceTokenizer(
+        str(bert_vocab)
+    )
+    expected = [theirs.encode(text, add_special_tokens=False).ids for text in TEXTS]
+    identity = as_tokenizer(theirs).identity()
+    theirs.enable_truncation(4)
+    theirs.enable_padding(length=4)
+    for each in (theirs, theirs._tokenizer):
+        check(as_tokenizer(each), expected, 3)
+        assert as_tokenizer(each).identity() == identity
+    assert theirs.truncation["max_length"] == 4
+
+
+def test_transformers(bert_vocab):
+    transformers = pytest.importorskip("transformers")
+    bert = transformers.BertTokenizer.from_pretrained(bert_vocab.parent)
+    for theirs, eos_id in [(bert, 3), (transformers.ByT5Tokenizer(), 1)]:
+        expected = theirs(TEXTS, add_special_tokens=False)["input_ids"]
+        tokenizer = as_tokenizer(theirs)
+        check(tokenizer, expected, eos_id)
+        assert (tokenizer.pad_id, tokenizer.vocab_size) == (0, len(theirs))
+        assert tokenizer.decode(expected[0]) == theirs.decode(expected[0], skip_special_tokens=True)
+
+
+def test_tiktoken():
+    encoding = pytest.importorskip("tiktoken").Encoding(
+        "bytes",
+        pat_str=r" ?\S+|\s+",
+        mergeable_ranks={bytes([byte]): byte for byte in range(256)} | {b"he": 256},
+        special_tokens={"<|endoftext|>": 257},
+    )
+    tokenizer = as_tokenizer(encoding)
+    check(tokenizer, encoding.encode_batch(TEXTS), 257)
+    assert tokenizer.decode(tokenizer.encode("he<|endoftext|>")) == "he<|endoftext|>"

@@ -1,0 +1,173 @@
+"""The `sentencepiece` library is the slow and obvious version."""
+
+import pickle
+import random
+import struct
+import subprocess
+import sys
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given
+from sentencepiece import SentencePieceProcessor
+from tokenizing.awkward_text import batches
+
+from pipeline import DataError, SentencePieceTokenizer
+from pipeline.columns import Text
+from pipeline.tokenizers.rows import Room
+from pipeline.tokenizers.spm_model import SpmModel
+
+
+def both(model, **options):
+    return SentencePieceTokenizer(model, **options), SentencePieceProcessor(model_proto=model)
+
+
+def test_ids_equal_the_librarys(any_model, sample_texts, always_cache):
+    ours, library = both(any_model)
+    assert ours.encode_batch(sample_texts).tolist() == library.encode(sample_texts)
+
+    @given(batches)
+    def check(texts):
+        assert ours.encode_batch(texts).tolist() == library.encode(texts)
+
+    check()
+
+
+def test_small_calls_equal_the_librarys(any_model, sample_texts):
+    ours, library = both(any_model)
+    assert ours.encode_batch(sample_texts).tolist() == library.encode(sample_texts)
+    ids = ours.encode(sample_texts[2])
+    assert ids.tolist() == library.encode(sample_texts[2])
+    assert ids.dtype == np.int32
+    assert ids.flags.writeable
+    assert ours.decode(ids) == library.decode(ids.tolist())
+
+
+@pytest.mark.parametrize("options", [{}, {"byte_fallback": True}])
+def test_near_ties_fall_as_in_the_library(train, sample_texts, always_cache, options):
+    ours, library = both(train(**options))
+    chance = random.Random(0)
+    words = " ".join(sample_texts).split()
+    words += [f"a{char * size}" for char in "x-0é語" for size in range(3, 30)]
+    sizes = [20] * 300 + [2000] * 20 + [30_000]  # The last takes the total past its restart.
+    texts = [" ".join(chance.choices(words, k=size)) for size in sizes]
+    expected = library.encode(texts)
+    alone = dict(zip(words, library.encode(words), strict=True))
+    word_by_word = [[id for word in text.split() for id in alone[word]] for text in texts]
+    assert word_by_word[300:-1] != expected[300:-1], "the text must have ties that context decides"
+    assert ours.encode_batch(texts).tolist() == expected
+    with_specials = ours.encode_column(Text.from_rows(texts), bos=True, eos=True)
+    assert with_specials.tolist() == [[1, *ids, 2] for ids in expected]
+    left_to_library = ours._words.encode(Text.from_rows(texts[300:-1]), Room())[1]
+    assert len(left_to_library) < 15
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, True),
+        ({"model_type": "bpe", "remove_extra_whitespaces": False}, True),
+        ({"user_defined_symbols": ["<sep>"]}, True),
+        ({"user_defined_symbols": ["a▁b"]}, False),
+        ({"user_defined_symbols": ["a\nb"]}, False),
+        ({"split_by_whitespace": False}, False),
+    ],
+)
+def test_which_models_go_through_the_cache(train, options, expected):
+    assert SpmModel(train(**options)).is_separable is expected
+
+
+def test_normalisation_rule_across_a_space(train, tmp_path, always_cache):
+    (tmp_path / "rules.tsv").write_text("61 20 62\t65\n")
+    ours, library = both(train(normalization_rule_tsv=str(tmp_path / "rules.tsv")))
+    assert ours.encode_batch(["a b"]).tolist() == [library.encode("e")]
+
+
+def test_pieces_in_any_protobuf_layout(train, always_cache):
+    score = b"\x15" + struct.pack("<f", -1.0)
+    reversed_fields = b"\x0a\x0a" + score + b"\x0a\x03qqq"
+    no_score = b"\x0a\x04\x0a\x02qz"
+    long = b"\x0a\x90\x01\x0a\x88\x01" + b"z" * 136 + score
+    model = train() + reversed_fields + no_score + long
+    ours, library = both(model)
+    assert SpmModel(model).pieces.tolist()[-3:] == [b"qqq", b"qz", b"z" * 136]
+    assert ours.encode_batch(["qqqqz aqz"]).tolist() == library.encode(["qqqqz aqz"])
+
+
+def test_special_ids_come_from_the_model(train):
+    tokenizer = SentencePieceTokenizer(train(pad_id=0, eos_id=1, unk_id=2, bos_id=-1))
+    specials = tokenizer.pad_id, tokenizer.eos_id, tokenizer.unk_id, tokenizer.bos_id
+    assert specials == (0, 1, 2, None)
+    with pytest.raises(ValueError, match="no BOS"):
+        tokenizer.encode_column(Text.from_rows(["a"]), bos=True)
+
+
+def test_strings_to_ids(testdata):
+    tokenizer = SentencePieceTokenizer(testdata / "sample.spm.model")
+    a, b = tokenizer.encode("the die").tolist()
+    ids, labels, paddings = tokenizer.strings_to_ids(["the die", "the " * 6], 5)
+    assert ids.tolist() == [[1, a, b, 2, 0], [1, a, a, a, a]]
+    assert labels.tolist() == [[a, b, 2, 0, 0], [a] * 5]
+    assert paddings.tolist() == [[0, 0, 0, 1, 1], [0] * 5]
+    assert tokenizer.strings_to_ids(["the die"], None)[1].tolist() == [[a, b, 2]]
+    assert tokenizer.ids_to_strings(ids, [4, 2]) == ["the die", "the"]
+
+
+def test_lingvos_model(lingvo_data):
+    tokenizer = SentencePieceTokenizer(lingvo_data / "core/testdata/en-1k.spm.model")
+    ids, labels, _ = tokenizer.strings_to_ids(["Hello world!", "why"], 6)
+    assert labels.tolist() == [[136, 263, 36, 779, 185, 2], [109, 534, 2, 0, 0, 0]]
+    assert ids[1].tolist() == [1, 109, 534, 2, 0, 0]
+
+
+@pytest.mark.parametrize("size", [0, 1000, None])
+def test_a_file_that_is_no_model(testdata, tmp_path, size):
+    source = "sample.wpm.voc" if size is None else "sample.spm.model"
+    (tmp_path / "bad").write_bytes((testdata / source).read_bytes()[:size])
+    with pytest.raises(DataError, match="bad: not a SentencePiece model"):
+        SentencePieceTokenizer(tmp_path / "bad")
+
+
+@pytest.mark.parametrize(
+    ("options", "nbest_size", "alpha"),
+    [
+        ({}, -1, 0.3),
+        ({}, 4, 0.2),
+        ({"byte_fallback": True, "split_by_whitespace": False}, -1, 0.1),
+        ({"model_type": "bpe"}, -1, 0.2),
+        ({"model_type": "bpe", "user_defined_symbols": ["ür"]}, 5, 0.4),
+    ],
+)
+def test_samples_follow_the_librarys_distribution(train, options, nbest_size, alpha):
+    ours, library = both(train(**options), nbest_size=nbest_size, alpha=alpha)
+    texts = ["für die 語語"] * 6000
+    expected = library.encode(texts, enable_sampling=True, nbest_size=nbest_size, alpha=alpha)
+    theirs, drawn = (Counter(map(tuple, rows)) for rows in (expected, ours.encode_batch(texts)))
+    assert len(drawn) > 2
+    for path in theirs | drawn:  # Six standard deviations, since the library's draws vary.
+        assert abs(theirs[path] - drawn[path]) <= 6 * (theirs[path] + drawn[path]) ** 0.5, path
+
+
+def test_samples_depend_on_their_keys_alone(any_model, sample_texts):
+    library = SentencePieceProcessor(model_proto=any_model)
+    if len(library) < 200:
+        with pytest.raises(ValueError, match="cannot sample"):
+            SentencePieceTokenizer(any_model, nbest_size=-1)
+        return
+    ours = SentencePieceTokenizer(any_model, nbest_size=-1, alpha=0.1)
+    texts = [*sample_texts[:60], "", "  a<sep>ab  語語 ", "und" * 60]
+    column, keys = Text.from_rows(texts), np.arange(len(texts), dtype=np.uint64)
+    ids = ours.encode_column(column, keys=keys).tolist()
+    assert ours.decode_batch(ids) == library.decode(library.encode(texts))
+    assert ids != library.encode(texts)
+    assert ours.encode_column(column[::-2], keys=keys[::-2]).tolist() == ids[::-2]
+    assert ours.encode("").tolist() == []
+
+
+def test_another_process_draws_the_same_samples(testdata, sample_texts):
+    tokenizer = SentencePieceTokenizer(testdata / "sample.spm.model", -1, 0.1, seed=3)
+    code = "import pickle, sys; t, s = pickle.load(sys.stdin.buffer); print(t.encode(s).tolist())"
+    job = pickle.dumps((tokenizer, sample_texts[6]))
+    output = subprocess.check_output([sys.executable, "-c", code], input=job, cwd=testdata.parent)
+    assert output.decode().strip() == str(tokenizer.encode(sample_texts[6]).tolist())
