@@ -24,7 +24,7 @@ Render = Callable[..., str]
 _OPEN, _CLOSE = "\ufdd0\ufdd1\ufdd0", "\ufdd0\ufdd2\ufdd0"
 _MARKED = re.compile(f"{_OPEN}(.*?){_CLOSE}", re.DOTALL)
 _GENERATION = re.compile(r"\{%([-+]?)\s*(end)?generation\s*([-+]?)%\}")
-_END_OF_THOUGHT = "</think>"
+_THOUGHTS = ("reasoning_content", "reasoning", "thinking")
 _MAX_MARKUP = 64  # Characters that a template may put beside an answer, such as an empty thought.
 
 
@@ -138,7 +138,7 @@ class ChatTemplate:
         turns: list[Span] = []
         for i in spoken:
             done = turns[-1][1] if turns else 0
-            turn = self._turn_around(text, answers[i], messages[i], done) if i in answers else None
+            turn = self._turn_around(text, answers[i], done) if i in answers else None
             turn = turn or self._turn_by_prefix(text, messages, i, render)
             if turn is None or turn[0] < done:
                 raise ConversationError(
@@ -149,7 +149,7 @@ class ChatTemplate:
             turns.append(turn)
         return turns
 
-    def _turn_around(self, text: str, answer: Span, message: Message, done: int) -> Span | None:
+    def _turn_around(self, text: str, answer: Span, done: int) -> Span | None:
         """Widens an answer back to the request for it, and on to the token that ends the turn."""
         (start, end), (header, footer) = answer, self._frame
         control = self._control.search(text, end)
@@ -160,15 +160,10 @@ class ChatTemplate:
             end = control.end()
         elif end < len(text):
             return None
-        thought, content = _thought(message), message["content"]
-        inline = content.rpartition(text[start : answer[1]])[0].lstrip()
-        at = text.rfind(header, max(done, start - len(thought) - len(header) - _MAX_MARKUP), start)
+        at = text.rfind(header, max(done, start - len(header) - _MAX_MARKUP), start)
         if header and at >= 0 and not (footer and footer in text[at + len(header) : start]):
             start = at + len(header)
-        elif text.endswith(inline, done, start):
-            start -= len(inline)
-        missed = thought in text[done:start] and thought not in text[start:end]
-        return None if missed else (start, end)
+        return start, end
 
     @cached_property
     def _frame(self) -> tuple[str, str]:
@@ -215,7 +210,7 @@ def _with_mark(tag: re.Match[str]) -> str:
 
 def _unmarked(marked: str) -> tuple[str, list[Span]]:
     """The text without its marks, and the spans of it that they enclosed."""
-    parts = _MARKED.split(marked)
+    parts = [part.replace(_OPEN, "") for part in _MARKED.split(marked)]
     ends = list(accumulate(map(len, parts)))
     return "".join(parts), list(zip(ends[::2], ends[1::2], strict=False))
 
@@ -224,27 +219,36 @@ def _find_answers(
     text: str, messages: list[Message], spoken: list[int], render: Render
 ) -> dict[int, Span]:
     """Where the turns' answers lie, found by rendering them with marks on."""
-    marked, found = list(messages), []
-    for i in spoken:
-        content = messages[i].get("content")
-        if isinstance(content, str) and not _calls_tools(messages[i]):
-            # Templates cut off thoughts and trim the rest, which a mark must not prevent.
-            thought, closing, rest = content.rpartition(_END_OF_THOUGHT)
-            if answer := rest.strip():
-                rest = rest.replace(answer, _OPEN + answer + _CLOSE, 1)
-                marked[i] = {**messages[i], "content": thought + closing + rest}
-                found.append(i)
+    found = {i: message for i in spoken if (message := _with_marks(messages[i]))}
+    marked = [found.get(i, message) for i, message in enumerate(messages)]
     same, spans = _unmarked(render(marked)) if found else (text, [])
     if same == text and len(spans) < len(found):
         raise ConversationError("the template leaves out the content of the assistant's turn")
     return dict(zip(found, spans, strict=True)) if (same, len(spans)) == (text, len(found)) else {}
 
 
-def _thought(message: Message) -> str:
-    """The reasoning that comes before a turn's answer, from wherever the message keeps it."""
-    inline = message["content"].rpartition(_END_OF_THOUGHT)[0].strip().removeprefix("<think>")
-    kept = (inline, *map(message.get, ("reasoning_content", "thinking", "reasoning")))
-    return str(next(filter(None, kept), "")).strip()
+def _with_marks(message: Message) -> Message | None:
+    """Closes a mark after the answer, and opens one wherever a template might begin the turn."""
+    if not isinstance(message.get("content"), str) or _calls_tools(message):
+        return None
+    thought, closing, answer = message["content"].rpartition("</think>")
+    if not answer.strip():
+        return None
+    thought = "<think>".join(map(_opened, thought.split("<think>", 1)))
+    if thought.lstrip().startswith("<think>"):
+        thought = _opened(thought)
+    end = len(answer.rstrip())
+    thoughts = {
+        key: _opened(message[key]) for key in _THOUGHTS if isinstance(message.get(key), str)
+    }
+    content = thought + closing + _opened(answer[:end]) + _CLOSE + answer[end:]
+    return {**message, **thoughts, "content": content}
+
+
+def _opened(text: str) -> str:
+    """The mark goes inside any whitespace, so that a template can still trim that."""
+    rest = text.lstrip()
+    return text.removesuffix(rest) + _OPEN + rest if rest else text
 
 
 def _calls_tools(message: Message) -> bool:

@@ -27,6 +27,9 @@ class _Passes(TorchDataset):
     def set_epoch(self, epoch: int) -> None:
         super().set_epoch(epoch + self._passes_before)
 
+    def _may_be_dealt_again(self) -> bool:
+        return False
+
     def __iter__(self) -> Any:
         iterator = self.iterator = super().__iter__()
         saved, skipped, self.saved, self.skipped = self.saved, self.skipped, None, 0

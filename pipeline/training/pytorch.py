@@ -14,7 +14,7 @@ from pipeline.engine.checks import whole
 from pipeline.engine.iterator import DatasetIterator, ReadAhead
 from pipeline.engine.stage import Stage
 from pipeline.engine.threads import default_threads
-from pipeline.training.recipes import Epoch, share_of, without_shards
+from pipeline.training.recipes import Epoch, shard_counts, share_of, without_shards
 
 
 class TorchDataset(IterableDataset):
@@ -39,9 +39,16 @@ class TorchDataset(IterableDataset):
 
     def __len__(self) -> int:
         length = self.stage.refreshed().length
-        if length is None:
+        if length is None or self._may_be_dealt_again():
             raise TypeError("this dataset has no known length")
         return length
+
+    def _may_be_dealt_again(self) -> bool:
+        """Accelerate would divide one shard's length by the ranks, and end each pass early."""
+        accelerate = sys.modules.get("accelerate")
+        if accelerate is None or not accelerate.state.is_initialized():
+            return False
+        return accelerate.PartialState().num_processes in shard_counts(self.stage)
 
     def __bool__(self) -> bool:
         return True
@@ -71,7 +78,6 @@ class TorchIterator:
 
     def __init__(self, stage: Stage, ahead: ReadAhead, epoch: int) -> None:
         self._stage, self._ahead = stage, ahead
-        self._in_worker = get_worker_info() is not None
         self._open(epoch)
 
     def _open(self, epoch: int) -> None:

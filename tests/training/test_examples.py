@@ -1,0 +1,39 @@
+import re
+
+import pytest
+
+LANGUAGE_MODEL = "examples/language_model_torch.py"
+
+
+def output_of(processes):
+    outputs = [process.communicate(timeout=300)[0] for process in processes]
+    assert [process.returncode for process in processes] == [0] * len(processes)
+    return outputs[0]
+
+
+def losses(output):
+    return {int(step): float(loss) for step, loss in re.findall(r"step (\d+) loss (\S+)", output)}
+
+
+def test_the_translation_model_learns(launch):
+    pytest.importorskip("jax")
+    trained = losses(output_of(launch("examples/translation_jax.py", "--steps", 100)))
+    assert trained[100] < 0.5 * trained[1]
+
+
+def test_two_ranks_killed_and_resumed_give_the_same_losses(launch, tmp_path):
+    pytest.importorskip("torch")
+    output = output_of(launch(LANGUAGE_MODEL, "--steps", 60, ranks=2))
+    unbroken = losses(output)
+    assert unbroken[60] < 0.75 * unbroken[1]
+    assert "waiting for data" in output
+
+    saving = ("--checkpoint", tmp_path / "model.pt")
+    processes = launch(LANGUAGE_MODEL, *saving, "--steps", 10_000, ranks=2)
+    next(line for line in processes[0].stdout if line.startswith("step 13 "))
+    for process in processes:
+        process.kill()
+        process.wait()
+    resumed = losses(output_of(launch(LANGUAGE_MODEL, *saving, "--steps", 60, ranks=2)))
+    assert 10 < min(resumed) < 60
+    assert resumed == {step: unbroken[step] for step in range(min(resumed), 61)}

@@ -1,0 +1,132 @@
+import io
+from itertools import islice
+
+import numpy as np
+import pytest
+from helpers import everything, plain
+
+import pipeline
+
+torch = pytest.importorskip("torch")
+stateful = pytest.importorskip("torchdata.stateful_dataloader")
+DataLoader = torch.utils.data.DataLoader
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:This DataLoader will create"),
+    pytest.mark.filterwarnings("ignore:.*set_vital"),
+    pytest.mark.filterwarnings("ignore:.*fork"),
+]
+
+
+def as_arrays(output):
+    if isinstance(output, dict):
+        return {name: as_arrays(value) for name, value in output.items()}
+    assert not isinstance(output, np.ndarray)
+    return output.numpy() if isinstance(output, torch.Tensor) else output
+
+
+def loaded(loader, limit=None):
+    return everything(map(as_arrays, loader), limit)
+
+
+def through_a_file(state):
+    file = io.BytesIO()
+    torch.save(state, file)
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+@pytest.fixture
+def batches(pairs):
+    rows = pairs.shuffle(seed=0).pack({"src": 64, "tgt": 64}, overlong="drop")
+    return rows.batch(4)
+
+
+@pytest.mark.parametrize(("workers", "start"), [(0, None), (1, None), (3, None), (2, "spawn")])
+def test_workers_keep_the_order(batches, workers, start):
+    dataset = batches.map(pipeline.t5x_inputs)
+    loader = DataLoader(
+        dataset.to_torch(), None, num_workers=workers, multiprocessing_context=start
+    )
+    assert loaded(loader) == everything(dataset)
+
+
+def test_two_ranks_of_three_workers_read_six_disjoint_parts():
+    def signed(example):
+        return {**example, "worker": torch.utils.data.get_worker_info().id}
+
+    parts = {}
+    for rank in range(2):
+        dataset = pipeline.from_arrays({"n": np.arange(23)}).shard(2, rank).map(signed)
+        for example in DataLoader(dataset.to_torch(), batch_size=None, num_workers=3):
+            parts.setdefault((rank, int(example["worker"])), []).append(int(example["n"]))
+    assert len(parts) == 6
+    assert sorted(n for part in parts.values() for n in part) == list(range(23))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_stateful_loader_resumes_at_every_step(batches, workers):
+    def new_loader():
+        adapter = batches.shard(2, 1).to_torch()
+        return stateful.StatefulDataLoader(adapter, batch_size=None, num_workers=workers)
+
+    loader, outputs, states = new_loader(), [], []
+    loader.dataset.set_epoch(2)
+    for batch in loader:
+        outputs.append(plain(as_arrays(batch)))
+        states.append(through_a_file(loader.state_dict()))
+    assert len(outputs) > 5
+    for step, state in enumerate(states, 1):
+        restored = new_loader()
+        restored.load_state_dict(state)
+        assert loaded(restored) == outputs[step:], f"after step {step}"
+
+
+def test_state_moves_to_other_ranks_unless_workers_saved_it(batches):
+    def loader(ranks, rank, workers):
+        adapter = batches.shard(ranks, rank).to_torch()
+        return stateful.StatefulDataLoader(adapter, batch_size=None, num_workers=workers)
+
+    saving = loader(2, 0, 0)
+    list(islice(saving, 2))
+    restored = loader(3, 1, 0)
+    restored.load_state_dict(saving.state_dict())
+    assert loaded(restored, 2) == everything(batches)[5:9:3]
+
+    saving = loader(2, 0, 2)
+    list(islice(saving, 3))
+    restored = loader(3, 0, 2)
+    restored.load_state_dict(saving.state_dict())
+    with pytest.raises(ValueError, match="does not fit"):
+        next(iter(restored))
+
+
+def test_set_epoch_reaches_workers_that_persist(batches):
+    adapter, outputs = batches.to_torch(), []
+    loader = DataLoader(adapter, batch_size=None, num_workers=2, persistent_workers=True)
+    for epoch in range(3):
+        adapter.set_epoch(epoch)
+        outputs += loaded(loader)
+    assert outputs == everything(batches.repeat(3))
+
+
+def test_text_becomes_lists_and_a_length_is_kept(batches):
+    dataset = pipeline.from_arrays({"text": ["a", "b", "c"], "n": [1, 2, 3]}).batch(2)
+    loader = DataLoader(dataset.to_torch(), batch_size=None)
+    assert len(loader) == 2
+    assert [batch["text"] for batch in loader] == [["a", "b"], ["c"]]
+    with pytest.raises(TypeError, match="no known length"):
+        len(batches.to_torch())
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_text_packed_input(text_packed_input, workers):
+    loader = DataLoader(text_packed_input.to_torch(), batch_size=None, num_workers=workers)
+    assert loaded(loader, 5) == everything(text_packed_input, 5)
+    assert next(iter(loader)).src.ids.shape == (4, 48)
+
+
+def test_an_error_in_a_worker_names_the_line(tmp_path):
+    (tmp_path / "bad.tsv").write_text("a\tb\nc\n")
+    dataset = pipeline.read_tsv(tmp_path / "bad.tsv", ["x", "y"]).batch(1)
+    with pytest.raises(pipeline.DataError, match="line 2"):
+        list(DataLoader(dataset.to_torch(), batch_size=None, num_workers=2))
