@@ -40,7 +40,7 @@ class Block(NamedTuple):
     ends_pass: bool = False
 
     def position_after(self, rows: int) -> Position:
-        return self.end if rows == len(self.table) else (self.start[0], self.start[1] + rows)
+        return self.end if rows == len(self.table) else further(self.start, rows)
 
     def head(self, rows: int) -> Block:
         if rows >= len(self.table):
@@ -60,6 +60,10 @@ class Block(NamedTuple):
 
 Steps = Iterator[Step]
 Cursor = Generator[Block, None, None]
+
+
+def further(position: Position, rows: int) -> Position:
+    return position[0], position[1] + rows
 
 
 def add_counts(*parts: Counts) -> Counts:

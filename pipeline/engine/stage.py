@@ -55,8 +55,16 @@ class Stage(ABC):
     def steps(self, request: Request, state: Any) -> Steps:
         """The output after `state`, which is None at the start and may have been through JSON."""
 
+    def advanced(self, state: Any, rows: int) -> Any:
+        """The state after so many more rows of the step that follows `state`, or None if those
+        must be made again and skipped. It lets a position reach a `shard`, which alone knows
+        what a row stood for when there was another number of ranks."""
+        return None
+
     def open(self, request: Request, position: Position | None = None) -> Cursor:
         state, skip = position or START
+        if skip and state is not None and (later := self.advanced(state, skip)) is not None:
+            state, skip = later, 0
         steps, start = self.steps(request, state), (state, 0)
         watch = _IdleWatch(self) if self.endless else None
         try:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.engine.block import BLOCK_BYTES, Block, Step, Steps, split_blocks
+from pipeline.engine.block import BLOCK_BYTES, Block, Step, Steps, further, split_blocks
 from pipeline.engine.stage import SETTING, Kinds, Request, Transform
 from pipeline.engine.table import EMPTY, Columns, salted
 from pipeline.engine.threads import Workers
@@ -102,6 +102,9 @@ class Map(_PerRow):
     @property
     def length(self) -> int | None:
         return self.upstream.length
+
+    def advanced(self, state: Any, rows: int) -> Any:
+        return further(state, rows) if self.level == "batches" else None
 
     def collect(self, block: Block, table: Columns, results: list[Any]) -> Step:
         names = self._named_columns(results[0]).keys()

@@ -13,7 +13,7 @@ import numpy as np
 
 from pipeline.columns.hashing import scramble
 from pipeline.columns.spans import offsets_of, span_indices
-from pipeline.engine.block import START, Step, Steps
+from pipeline.engine.block import START, Step, Steps, further
 from pipeline.engine.stage import Kinds, Request, Stage, Transform, filtered_counts
 from pipeline.engine.table import CHUNK, EMPTY, PLACE
 from pipeline.engine.values import object_column
@@ -185,6 +185,9 @@ class Take(_Cut):
     def endless(self) -> bool:
         return False
 
+    def advanced(self, state: Any, rows: int) -> Any:
+        return (further(state[0], rows), state[1] + rows) if self.level == "batches" else None
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Skip(_Cut):
@@ -214,6 +217,10 @@ class Repeat(Transform):
     @property
     def makes_windows(self) -> bool:
         return self.upstream.makes_windows
+
+    def advanced(self, state: Any, rows: int) -> Any:
+        done, position = state
+        return (done, further(position or START, rows)) if self.level == "batches" else None
 
     def steps(self, request: Request, state: Any) -> Steps:
         done, position = state or (0, None)

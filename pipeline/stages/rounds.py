@@ -7,23 +7,28 @@ from typing import Any
 import numpy as np
 
 from pipeline.columns import Ragged
-from pipeline.engine.groups import EXAMPLE_MASK, SEGMENT_IDS, SEGMENT_POS, Batches, Groups, blank
+from pipeline.engine.groups import EXAMPLE_MASK, SEGMENT_IDS, SEGMENT_POS, Batches, G, Groups, blank
 from pipeline.engine.table import Columns, Table, join_tables
 from pipeline.engine.values import Column, element_type, object_column
 
 
+def with_fillers(groups: G, rows: int) -> G:
+    """The groups, then ones with the last one's shape and no members until there are `rows`."""
+    longer = (
+        groups.take(np.minimum(np.arange(rows), len(groups) - 1)) if rows > len(groups) else groups
+    )
+    return replace(
+        longer, members=groups.members, counts=np.pad(groups.counts, (0, rows - len(groups)))
+    )
+
+
 def filled(table: Table, rows: int) -> Table:
-    """Packed rows or planned batches, followed by ones of padding alone up to `rows`."""
-    missing = rows - len(table)
-    if not missing:
-        return table
-    if not isinstance(table, Groups):
-        last = table.gather().take(np.full(missing, len(table) - 1))
-        columns = {name: _blank_column(column) for name, column in last.columns.items()}
-        return join_tables([table, Columns(columns, last.keys)])
-    # The fillers take the shape of the last row, and none of its members.
-    longer = table.take(np.minimum(np.arange(rows), len(table) - 1))
-    return replace(longer, members=table.members, counts=np.pad(table.counts, (0, missing)))
+    """Packed rows, followed by rows of padding until there are `rows`."""
+    if isinstance(table, Groups):
+        return with_fillers(table, rows)
+    last = table.gather().take(np.full(rows - len(table), len(table) - 1))
+    columns = {name: _blank_column(column) for name, column in last.columns.items()}
+    return join_tables([table, Columns(columns, last.keys)])
 
 
 def _blank_column(column: Column) -> Column:

@@ -6,7 +6,16 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline.engine.block import NO_COUNTS, Block, Counts, Cursor, Step, Steps, split_blocks
+from pipeline.engine.block import (
+    NO_COUNTS,
+    Block,
+    Counts,
+    Cursor,
+    Step,
+    Steps,
+    further,
+    split_blocks,
+)
 from pipeline.engine.checks import need_columns
 from pipeline.engine.stage import Kinds, Request, Transform
 from pipeline.engine.table import Columns, Table
@@ -45,6 +54,9 @@ class RowWise(Transform):
     def sized(self, blocks: Cursor) -> Iterable[Block]:
         """The blocks, in the size that suits `apply`."""
         return split_blocks(blocks)
+
+    def advanced(self, state: Any, rows: int) -> Any:
+        return further(state, rows) if self.keeps_rows and self.level == "batches" else None
 
     def step_of(self, block: Block) -> Step:
         if not len(block.table):

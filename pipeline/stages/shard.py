@@ -7,15 +7,24 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.engine.block import START, Block, Cursor, Position, Step, Steps, add_counts
+from pipeline.engine.block import (
+    NO_COUNTS,
+    START,
+    Block,
+    Position,
+    Step,
+    Steps,
+    add_counts,
+    further,
+)
 from pipeline.engine.groups import Batches, Groups
 from pipeline.engine.stage import Request, Stage, Transform
-from pipeline.engine.table import EMPTY, Table
+from pipeline.engine.table import EMPTY, Table, join_tables
 from pipeline.engine.windows import WindowReader
 from pipeline.sources.base import SequentialSource, Source
 from pipeline.stages.functions import Map
 from pipeline.stages.positions import Repeat, Skip, Take, same_rows
-from pipeline.stages.rounds import filled, of_one_shape, padded_batch, regrouped
+from pipeline.stages.rounds import filled, of_one_shape, padded_batch, regrouped, with_fillers
 from pipeline.stages.rowwise import RowWise
 
 _EVEN_CHUNKS = 16  # With this many chunks each, parts are about equal.
@@ -33,7 +42,7 @@ def before_row_work(stage: Stage, choose: Callable[[Stage], Stage]) -> Stage:
     functions: list[Transform] = []
     orderings: list[Transform] = []
     while isinstance(stage, Transform) and stage.upstream.level == stage.level != "examples":
-        if isinstance(stage, Map | RowWise) and stage.keeps_rows:
+        if _is_row_work(stage):
             functions.append(stage)
         elif isinstance(stage, Repeat | Skip | Take):
             orderings.append(stage)
@@ -110,13 +119,11 @@ class ShardRows(_Shard):
     def state_parameters(self, later: Sequence[Stage]) -> dict[str, Any]:
         return self.parameters() if later or self.chunks is not None else {}
 
-    def open(self, request: Request, position: Position | None = None) -> Cursor:
-        state, delivered = position or START
-        if state is not None and self.chunks is None:
-            # Each row delivered stands for a round of as many as there were shards then.
-            (above, skip), shards = state
-            position = (((above, skip + delivered * shards), self.num_shards), 0)
-        return super().open(request, position)
+    def advanced(self, state: Any, rows: int) -> Any:
+        if self.chunks is not None:
+            return None
+        position, shards = state  # A row delivered stands for a round of the shards of that time.
+        return further(position, rows * shards), shards
 
     def steps(self, request: Request, state: Any) -> Steps:
         if self.chunks is not None:
@@ -139,8 +146,8 @@ class ShardRows(_Shard):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ShardBatches(_Shard):
-    """Deals out batches in rounds. Every round is a step with a state that all ranks share:
-    where its window starts, and how many rounds of how many ranks have been dealt from that."""
+    """Deals out batches in rounds. All ranks share one state: where the window starts, its size,
+    and how many rounds have been dealt from it to each number of ranks so far."""
 
     @property
     def _bucketed(self) -> bool:
@@ -151,53 +158,56 @@ class ShardBatches(_Shard):
         return None if self._bucketed else super().length
 
     def state_parameters(self, later: Sequence[Stage]) -> dict[str, Any]:
-        stepwise = all(same_rows(s) is not s or isinstance(s, Repeat | Take) for s in later)
-        return {} if stepwise else self.parameters()
+        advancing = all(_is_row_work(s) or isinstance(s, Repeat | Take) for s in later)
+        return {} if advancing else self.parameters()
+
+    def advanced(self, state: Any, rows: int) -> Any:
+        position, size, (*earlier, (ranks, rounds)) = state
+        return position, size, (*earlier, (ranks, rounds + rows))
 
     def steps(self, request: Request, state: Any) -> Steps:
         position, size, history = state or (START, 0, ())
         with self._reader(request, position) as reader:
             while reader.more():
                 if size:
-                    block = reader.take(min(size, reader.fill(size)))._replace(counts={})
+                    block = reader.take(min(size, reader.fill(size)))
                 elif self._bucketed:
                     block = reader.take(reader.fill(_REGROUPED_ROUNDS * self.num_shards))
                 else:
                     block = self._whole_rounds(reader)
-                yield from self._deal(block, list(history))
+                yield from self._deal(block, [(ranks, done) for ranks, done in history if done])
                 size, history = 0, ()
 
-    def _in_rounds(self, table: Table, ranks: int) -> Table:
-        if isinstance(table, Batches) and table.limits is not None and len(table):
-            return regrouped(table, ranks)
-        return table
-
     def _deal(self, block: Block, history: list[tuple[int, int]]) -> Iterator[Step]:
-        ranks, table, counts = self.num_shards, block.table, block.counts
+        ranks, table = self.num_shards, block.table
+        counts = NO_COUNTS if history else block.counts
         done = history.pop()[1] if history and history[-1][0] == ranks else 0
         for earlier_ranks, rounds in history:
-            table = self._in_rounds(table, earlier_ranks).take(slice(earlier_ranks * rounds, None))
-        table, dropped = self._without_remainder(self._in_rounds(table, ranks))
-        rounds = -(-len(table) // ranks)
-        for number, batch in enumerate(self._own_batches(table, done, rounds), done + 1):
-            if number == rounds:
-                yield Step(batch, (block.end, 0, ()), add_counts(counts, dropped))
-                return
-            yield Step(batch, (block.start, len(block.table), (*history, (ranks, number))), counts)
-            counts = {}
+            table = _in_rounds(table, earlier_ranks).take(slice(earlier_ranks * rounds, None))
+        table = _in_rounds(table, ranks).take(slice(ranks * done, None))
+        table, dropped = self._without_remainder(table)
+        if len(table):
+            yield Step(EMPTY, (block.start, len(block.table), (*history, (ranks, done))))
+            yield Step(self._own_batches(table), None, counts)
+            counts = NO_COUNTS
         yield Step(EMPTY, (block.end, 0, ()), add_counts(counts, dropped))
 
-    def _own_batches(self, table: Table, first: int, rounds: int) -> Iterator[Table]:
+    def _own_batches(self, table: Table) -> Table:
         ranks = self.num_shards
         if not isinstance(table, Batches):
-            for start in range(first * ranks, rounds * ranks, ranks):
-                yield padded_batch(table.gather().take(slice(start, start + ranks)), self.index)
-        elif rounds and isinstance(whole := filled(table, rounds * ranks), Batches):
-            never_padded = (
-                whole.fixed_height
-                and whole.limits is None
-                and (self.drop_remainder or self.endless)
-            )
-            own = of_one_shape(whole, ranks).take(slice(self.index, None, ranks))
-            own = replace(own, masked=own.masked or not never_padded)
-            yield from (own.take(slice(step, step + 1)) for step in range(first, rounds))
+            starts = range(0, len(table), ranks)
+            rounds = (table.gather().take(slice(start, start + ranks)) for start in starts)
+            return join_tables([padded_batch(each, self.index) for each in rounds])
+        full = table.fixed_height and table.limits is None and (self.drop_remainder or self.endless)
+        whole = of_one_shape(with_fillers(table, len(table) + -len(table) % ranks), ranks)
+        return replace(whole.take(slice(self.index, None, ranks)), masked=table.masked or not full)
+
+
+def _in_rounds(table: Table, ranks: int) -> Table:
+    if isinstance(table, Batches) and table.limits is not None and len(table):
+        return regrouped(table, ranks)
+    return table
+
+
+def _is_row_work(stage: Stage) -> bool:
+    return isinstance(stage, Map | RowWise) and stage.keeps_rows

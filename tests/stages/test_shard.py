@@ -61,7 +61,7 @@ def test_ranks_take_equal_steps_of_one_shape_and_lose_nothing(small_windows, len
 def test_any_ranks_state_resumes_on_any_number_of_ranks(small_windows, lengths, shape, runs):
     dataset, state, seen = SHAPES[shape](of_lengths(lengths)), None, []
     for ranks, steps in [*runs, (3, None)]:
-        iterators = [iter(part) for part in shards(dataset, ranks)]
+        iterators = [iter(part.map(dict).repeat(1).take(99)) for part in shards(dataset, ranks)]
         for iterator in iterators:
             if state:
                 iterator.load_state_dict(state)
