@@ -46,6 +46,8 @@ class Values:
 
 def _strings(name: str, values: list[Any]) -> Bytes:
     types = set(map(type, values))
+    if types == {int}:  # NumPy leaves them as objects only when they are too large.
+        raise DataError(f"column {name!r} holds a value that does not fit in int64")
     if others := {each.__name__ for each in types if not issubclass(each, str | bytes)}:
         raise DataError(
             f"column {name!r} holds {min(others)} objects; a feature must be numbers or strings,"
@@ -85,8 +87,8 @@ def encode_examples(columns: Mapping[str, Values], lists: Collection[str], rows:
 
 
 def _step_sizes(name: str, values: Values, cuts: Values) -> np.ndarray:
-    if not cuts.shape and "int" in cuts.dtype and cuts.flat.min(initial=0) >= 0:
-        sizes = cuts.flat.astype(np.int64)
+    if not len(cuts.flat) or (not cuts.shape and "int" in cuts.dtype and cuts.flat.min() >= 0):
+        sizes = np.asarray(cuts.flat if len(cuts.flat) else (), np.int64)
         if np.array_equal(np.diff(offsets_of(sizes)[offsets_of(cuts.steps)]), values.steps):
             return sizes
     raise DataError(f"column {name + STEP_LENGTHS!r} does not add up to the length of {name!r}")

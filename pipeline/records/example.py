@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any
@@ -12,7 +11,6 @@ import numpy as np
 
 from pipeline.columns import Bytes, Ragged
 from pipeline.columns.spans import offsets_of
-from pipeline.engine.block import Block, Cursor, split_blocks
 from pipeline.engine.stage import Kinds
 from pipeline.engine.values import Column, object_column
 from pipeline.records.features import (
@@ -214,11 +212,12 @@ class Examples(Parsing):
     def kinds(self) -> Kinds:
         return self.reading.kinds
 
-    def sized(self, blocks: Cursor) -> Iterable[Block]:
+    @property
+    def max_rows(self) -> int:
         # Absent features and defaults take room in the output, though none in the records.
         features = [*self.reading.features.values(), *self.reading.sequence_features.values()]
         width = sum(prod(getattr(feature, "shape", ())) for feature in features)
-        return split_blocks(blocks, max_rows=max(1, min(16_384, (4 << 20) // (width + 1))))
+        return max(1, min(super().max_rows, (4 << 20) // (width + 1)))
 
     def parse(self, records: Records) -> dict[str, Column]:
         return self.reading.parse(records)

@@ -17,7 +17,12 @@ from pipeline.sources.streams import Stream
 HEADER_BYTES, FRAME_BYTES = 12, 16
 LARGEST_RECORD = (1 << 31) - 1  # Protobuf's own limit.
 
+# Larger than other blocks: parsing makes hundreds of NumPy calls a block, and on several threads
+# each of them hands over the GIL.
+READ_BYTES = 2 << 20
+
 _HEADER = struct.Struct("<QI")
+_SLAB = 256 << 10  # Bytes searched at once, so that the temporaries stay in the cache.
 _WALKED = 16  # Records that are stepped over one by one, to see how long they are.
 _LONG_RECORD = 1024  # From this mean size, stepping costs less than searching.
 
@@ -74,11 +79,9 @@ def _walk(data: bytes, most: int) -> np.ndarray:
 def _search(data: bytes) -> np.ndarray:
     """As `_walk`, without a step for each record: a header has four zeros, then its checksum."""
     buffer = np.frombuffer(data, np.uint8)
-    zeros = buffer[4:] == 0
-    pairs = zeros[:-1] & zeros[1:]
-    fours = pairs[:-2] & pairs[2:]
-    # A checksum that starts with two zeros is rare, and left to the walk.
-    found = np.flatnonzero(fours[:-8] > pairs[4:-6])
+    found = np.concatenate(
+        [at + _four_zeros(buffer[at : at + _SLAB + 15]) for at in range(0, len(data), _SLAB)]
+    )
     words = items_at(buffer, "<u4")
     lengths = words[found].astype(np.int64)
     sound = np.flatnonzero(length_checksums(lengths) == words[found + 8])
@@ -89,6 +92,14 @@ def _search(data: bytes) -> np.ndarray:
     if chained and not is_header(data[ends[-1] : ends[-1] + HEADER_BYTES]):
         return starts
     return _walk(data, len(data))
+
+
+def _four_zeros(buffer: np.ndarray) -> np.ndarray:
+    zeros = buffer[4:] == 0
+    pairs = zeros[:-1] & zeros[1:]
+    fours = pairs[:-10] & pairs[2:-8]
+    # Two more zeros are taken for data. The rare checksum that starts so is left to the walk.
+    return (fours > pairs[4:-6]).nonzero()[0]
 
 
 def read_runs(stream: Stream, offset: int, size: int, limit: int) -> Iterator[Run]:

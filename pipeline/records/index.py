@@ -8,8 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from pipeline.engine.block import BLOCK_BYTES
-from pipeline.records.framing import Damage, read_runs
+from pipeline.records.framing import READ_BYTES, Damage, read_runs
 from pipeline.sources.files import File
 from pipeline.sources.streams import Stream
 
@@ -31,9 +30,9 @@ class ChunkIndex:
         offset = int(self.borders[known - 1])
         with self._file.open() as file:
             file.seek(offset)
-            stream = Stream(iter(partial(file.read, BLOCK_BYTES), b""))
+            stream = Stream(iter(partial(file.read, READ_BYTES), b""))
             try:
-                for run in read_runs(stream, offset, BLOCK_BYTES, self._limit):
+                for run in read_runs(stream, offset, READ_BYTES, self._limit):
                     found, offset = run.offset + run.borders, run.offset + int(run.borders[-1])
                     marks = np.arange(known, offset // self._chunk_bytes + 1) * self._chunk_bytes
                     if len(marks):

@@ -9,7 +9,7 @@ import numpy as np
 
 from pipeline.columns import Bytes
 from pipeline.columns.spans import offsets_of
-from pipeline.records.features import BYTES_LIST, FLOAT_LIST, INT_LIST
+from pipeline.records.features import BYTES_LIST, FLOAT_LIST, INT_LIST, LIST_NAMES
 from pipeline.records.varints import decode_varints
 from pipeline.records.wire import DELIMITED, FIXED32, VARINT, Fields, Records, items_at, tag
 
@@ -45,7 +45,7 @@ class Entries(NamedTuple):
             wanted = sorted(known)
             found = items_at(keys.buffer, f"S{length}")[keys.starts[alike]]
             table = np.array(wanted, found.dtype)
-            nearest = table[:-1].searchsorted(found)
+            nearest = table[:-1].searchsorted(found) if len(wanted) > 1 else 0
             matched = np.array([known[name] for name in wanted])[nearest]
             numbers[alike] = np.where(table[nearest] == found, matched, -1)
         return numbers
@@ -73,17 +73,18 @@ class Lists:
         lists = _last_of_one_kind(lists)
         self.kinds = np.zeros(len(rows), np.int8)
         self.kinds[lists.owners] = lists.tags >> 3
-        self._decoded = {}
-        for kind, decode in (
-            (BYTES_LIST, self._strings),
-            (FLOAT_LIST, self._floats),
-            (INT_LIST, self._integers),
-        ):
-            items = records.fields(lists.tagged(tag(kind)), rows)
-            self._decoded[kind] = decode(items)
+        decoders = {BYTES_LIST: self._strings, FLOAT_LIST: self._floats, INT_LIST: self._integers}
+        self._decoded = {
+            kind: decode(records.fields(lists.tagged(tag(kind)), rows))
+            for kind, decode in decoders.items()
+            if (self.kinds == kind).any()
+        }
 
     def values(self, kind: int, part: slice) -> tuple[Bytes | np.ndarray, np.ndarray]:
         """What some Features hold in this kind of list, end to end, and how many each has."""
+        if kind not in self._decoded:
+            nothing = Bytes.from_rows([]) if kind == BYTES_LIST else np.zeros(0, LIST_NAMES[kind])
+            return nothing, np.zeros(len(self.rows[part]), np.int64)
         values, offsets = self._decoded[kind]
         borders = offsets[part.start : part.stop + 1]
         return values[borders[0] : borders[-1]], borders[1:] - borders[:-1]
@@ -113,11 +114,11 @@ class Lists:
 
     def _integers(self, items: Fields) -> tuple[Bytes | np.ndarray, np.ndarray]:
         items = self._numbers(items, VARINT)
-        spans, firsts = self._spans(self._sound(items, self._records.buffer[items.ends - 1] > 127))
-        borders = spans.offsets[firsts]
-        values, offsets, overlong = decode_varints(spans.values, borders)
-        self._records.malformed(self.rows[borders.searchsorted(overlong, "right") - 1])
-        return values, offsets
+        items = self._sound(items, self._records.buffer.take(items.ends - 1) > 127)
+        spans, firsts = self._spans(items)
+        values, offsets, overlong = decode_varints(spans)
+        self._records.malformed(self.rows[items.owners[overlong]])
+        return values, offsets[firsts]
 
 
 def _last_of_one_kind(lists: Fields) -> Fields:

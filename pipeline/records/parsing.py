@@ -1,18 +1,19 @@
 """The stage that turns raw records into columns."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from pipeline.engine.block import Block, Counts, Step, Steps
+from pipeline.engine.block import Block, Counts, Cursor, Step, Steps, merge_blocks, split_blocks
 from pipeline.engine.stage import Request
 from pipeline.engine.table import Columns
 from pipeline.engine.values import Column
 from pipeline.errors import DataError
+from pipeline.records.framing import READ_BYTES
 from pipeline.records.wire import Records
 from pipeline.stages.rowwise import RowWise
 
@@ -30,6 +31,13 @@ class Parsing(RowWise):
     @property
     def keeps_rows(self) -> bool:
         return not self.skip_bad
+
+    @property
+    def max_rows(self) -> int:
+        return 65_536
+
+    def sized(self, blocks: Cursor) -> Iterable[Block]:
+        return split_blocks(merge_blocks(blocks, READ_BYTES * 3 // 4), READ_BYTES, self.max_rows)
 
     def apply(self, table: Columns) -> tuple[Columns, Counts]:
         parsed, counts, error = self._parse(table)

@@ -13,7 +13,6 @@ import numpy as np
 
 from pipeline.columns import Bytes
 from pipeline.columns.spans import offsets_of
-from pipeline.engine.block import BLOCK_BYTES
 from pipeline.engine.checks import one_of
 from pipeline.engine.stage import SETTING, Kinds, Request
 from pipeline.engine.table import CHUNK, PLACE, Columns, make_keys
@@ -22,6 +21,7 @@ from pipeline.records.checksums import damaged_payloads
 from pipeline.records.framing import (
     FRAME_BYTES,
     HEADER_BYTES,
+    READ_BYTES,
     Damage,
     Run,
     find_borders,
@@ -40,7 +40,7 @@ from pipeline.sources.base import (
 from pipeline.sources.files import File, Files, is_url
 from pipeline.sources.streams import MAX_RECORD_BYTES, compression_of, open_bytes
 
-_STREAM_PIECE_BYTES = 1 << 20  # Part of the order of a shuffle, and so of saved state.
+_STREAM_PIECE_BYTES = 512 << 10  # Part of the order of a shuffle, and so of saved state.
 # A shuffle indexes every file before its first output. Past this size that takes too long, so
 # files are streamed instead if there are enough of them to interleave.
 _MAX_INDEXED_BYTES = 1 << 30
@@ -135,7 +135,7 @@ class SeekableRecords(_Records, SeekableSource):
 
     @property
     def chunks_per_block(self) -> int:
-        return max(1, BLOCK_BYTES * self.num_chunks // max(1, sum(self.files.identity())))
+        return max(1, READ_BYTES * self.num_chunks // max(1, sum(self.files.identity())))
 
     def file_of(self, chunks: Any) -> Any:
         return np.searchsorted(self._first_chunks, chunks, "right") - 1

@@ -34,8 +34,8 @@ class Fields(NamedTuple):
     starts: np.ndarray
     ends: np.ndarray
 
-    def take(self, index: np.ndarray | slice) -> Fields:
-        return Fields(*(array[index] for array in self))
+    def take(self, index: np.ndarray) -> Fields:
+        return Fields(*(array.take(index) for array in self))
 
     def where(self, mask: np.ndarray) -> Fields:
         return self if mask.all() else self.take(np.flatnonzero(mask))
@@ -45,12 +45,14 @@ class Fields(NamedTuple):
 
     def last_of_each(self) -> Fields:
         """Of a field that is given twice, the later counts."""
-        return self.where(np.diff(self.owners, append=-1) != 0)
+        return self.where(np.append(self.owners[1:], -1) != self.owners)
 
     def spans(self, buffer: np.ndarray, count: int) -> Bytes:
         """The last value of each of `count` owners, or an empty one."""
-        starts, lengths = np.zeros((2, count), np.int64)
         last = self.last_of_each()
+        if len(last.owners) == count:
+            return Bytes.from_spans(buffer, last.starts, last.ends - last.starts)
+        starts, lengths = np.zeros((2, count), np.int64)
         starts[last.owners], lengths[last.owners] = last.starts, last.ends - last.starts
         return Bytes.from_spans(buffer, starts, lengths)
 
@@ -102,47 +104,53 @@ def _is_utf8(data: bytes) -> bool:
 
 def split_messages(buffer: np.ndarray, messages: Fields) -> tuple[Fields, np.ndarray]:
     """The fields of all the messages, and the owners of those that break off."""
-    live = np.flatnonzero(messages.starts < messages.ends)
-    at, limits = messages.starts[live], messages.ends[live]
-    rounds, broken = [], [live[:0]]
-    while len(live) >= _IN_STEP:
-        found = Fields(live, *_next_fields(buffer, at))
-        if (over := found.ends > limits).any():
-            broken.append(live[over])
+    live = messages.where(messages.starts < messages.ends)
+    rounds, broken = [], [live.owners[:0]]
+    while len(live.owners) >= _IN_STEP:
+        found = Fields(live.owners, *_next_fields(buffer, live.starts))
+        if (over := found.ends > live.ends).any():
+            broken.append(live.owners[over])
         rounds.append(found.where(~over))
-        more = np.flatnonzero(found.ends < limits)
-        live, at, limits = live[more], found.ends[more], limits[more]
-    if len(live) or not rounds:
-        found, stopped = _split_one_by_one(buffer.data, live, at, limits)
+        live = live._replace(starts=found.ends).where(found.ends < live.ends)
+    if len(live.owners) or not rounds:
+        found, stopped = _split_one_by_one(buffer.data, live)
         rounds.append(found)
         broken.append(stopped)
-    found = rounds[0]
-    if len(rounds) > 1:
-        found = Fields(*map(np.concatenate, zip(*rounds, strict=True)))
-        found = found.take(np.argsort(found.owners, kind="stable"))
-    owners = messages.owners
-    return found._replace(owners=owners[found.owners]), owners[np.concatenate(broken)]
+    return _in_order(rounds), np.concatenate(broken)
+
+
+def _in_order(rounds: list[Fields]) -> Fields:
+    if len(rounds) == 1:
+        return rounds[0]
+    if all(each.owners is rounds[0].owners for each in rounds):  # As many fields in each message.
+        return Fields(*(np.stack(arrays, axis=1).ravel() for arrays in zip(*rounds, strict=True)))
+    found = Fields(*map(np.concatenate, zip(*rounds, strict=True)))
+    # An owner may have several messages, whose fields then follow each other as their bytes do.
+    size = int(found.starts.max(initial=0)) + 1
+    return found.take(np.argsort(found.owners * size + found.starts, kind="stable"))
 
 
 def _next_fields(buffer: np.ndarray, at: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The tag, start and end of the field at each place. A bad one ends past any message."""
+    first = buffer.take(at)
+    if (first & 0x87 == DELIMITED).all() and first.min() >= 8:  # Nearly always.
+        sizes, starts = read_varints(buffer, at + 1)
+        return first, starts, starts + np.minimum(sizes.view(np.uint64), _NEVER).view(np.int64)
     tags, after_tag = read_varints(buffer, at)
-    sizes, starts = read_varints(buffer, after_tag)
-    ends = starts + np.minimum(sizes.view(np.uint64), _NEVER).view(np.int64)
-    if len(other := np.flatnonzero(tags & 7 != DELIMITED)):
-        types, begin = tags[other] & 7, after_tag[other]
-        ends[other] = np.where(types == VARINT, starts[other], begin + _FIXED_SIZES[types])
-        starts[other] = begin
-    if tags.min() < 8 or tags.max() >> 32:
-        ends[(tags < 8) | (tags >> 32 > 0)] = _NEVER
-    return tags, starts, ends
+    sizes, after_size = read_varints(buffer, after_tag)
+    types = tags & 7
+    starts = np.where(types == DELIMITED, after_size, after_tag)
+    sizes = np.minimum(sizes.view(np.uint64), _NEVER).view(np.int64)
+    ends = starts + np.where(types == DELIMITED, sizes, _FIXED_SIZES[types])
+    ends = np.where(types == VARINT, after_size, ends)
+    return tags, starts, np.where((tags < 8) | (tags >> 32 > 0), _NEVER, ends)
 
 
 def read_varints(buffer: np.ndarray, at: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The int64 at each place, and where it ends: past any message if it is over ten bytes."""
     first = buffer.take(at, mode="clip")
     values, ends = (first & 127).astype(np.int64), at + 1
-    longer = np.flatnonzero(first > 127)
+    longer = (first > 127).nonzero()[0]
     for shift in range(7, 70, 7):
         if not len(longer):
             return values, ends
@@ -155,12 +163,10 @@ def read_varints(buffer: np.ndarray, at: np.ndarray) -> tuple[np.ndarray, np.nda
     return values, ends
 
 
-def _split_one_by_one(
-    data: memoryview, live: np.ndarray, starts: np.ndarray, limits: np.ndarray
-) -> tuple[Fields, np.ndarray]:
+def _split_one_by_one(data: memoryview, messages: Fields) -> tuple[Fields, np.ndarray]:
     found: list[int] = []
     broken, fixed_sizes = [], _FIXED_SIZES.tolist()
-    for message, at, limit in zip(live.tolist(), starts.tolist(), limits.tolist(), strict=True):
+    for message, _, at, limit in zip(*(array.tolist() for array in messages), strict=True):
         while at < limit:
             key, start = _varint(data, at, limit)
             size, at = _varint(data, start, limit)

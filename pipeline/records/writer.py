@@ -28,6 +28,7 @@ ValueBlock = tuple[dict[str, Values], int]  # With its number of rows.
 
 _WINDOW_BITS = {"gzip": 31, "zlib": 15}  # How zlib is told the container.
 _MAX_BLOCK_ROWS = 8192
+_MUTABLE = (np.ndarray, list)
 
 
 def write_tfrecord(
@@ -161,9 +162,7 @@ def check_kinds(columns: Mapping[str, Values], kinds: dict[str, int]) -> None:
 
 def _column_blocks(examples: Iterator[Any]) -> Iterator[tuple[dict[str, Column], int]]:
     size = 1
-    while rows := list(islice(examples, size)):
-        if not all(issubclass(each, Mapping) for each in set(map(type, rows))):
-            raise TypeError("each example must be a dict; to write bytes, pass raw=True")
+    while rows := list(map(_copied, islice(examples, size))):
         held = 1
         for names, group in groupby(rows, lambda row: row.keys()):
             alike = list(group)
@@ -174,6 +173,16 @@ def _column_blocks(examples: Iterator[Any]) -> Iterator[tuple[dict[str, Column],
                 held += int(np.broadcast_to(bytes_per_row(column), len(alike)).sum())
             yield columns, len(alike)
         size = max(1, min(16 * size, _MAX_BLOCK_ROWS, BLOCK_BYTES * len(rows) // held))
+
+
+def _copied(example: Any) -> dict[str, Any]:
+    """A generator may fill the same dict, lists and arrays again for its next example."""
+    if not isinstance(example, Mapping):
+        raise TypeError("each example must be a dict; to write bytes, pass raw=True")
+    return {
+        name: value.copy() if isinstance(value, _MUTABLE) else value
+        for name, value in example.items()
+    }
 
 
 def _plain(name: str, column: Column) -> Column:
