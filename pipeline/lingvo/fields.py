@@ -1,11 +1,12 @@
 """The arrays of a `TextPackedInput` batch."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from pipeline.columns import Ragged
 from pipeline.columns.spans import offsets_of, span_indices
 from pipeline.engine.block import NO_COUNTS, Block, Counts, Cursor, Step, split_blocks
 from pipeline.engine.gather import Placement
@@ -17,7 +18,8 @@ from pipeline.lingvo.operators import join_texts
 from pipeline.lingvo.pairs import SIDES
 from pipeline.stages.rowwise import RowWise
 
-_BLOCK_CELLS = 1 << 18  # Of one field. Fewer pay too much for each call; more leave the cache.
+# Of a plan; its fields take three times as much. Less pays too much for each call into NumPy.
+_BLOCK_BYTES = 8 << 20
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -49,8 +51,14 @@ class Fields(RowWise):
         }
 
     def sized(self, blocks: Cursor) -> Iterable[Block]:
-        cells = self.heights[1] * max(self.widths.values())
-        return split_blocks(blocks, 2**60, max(1, _BLOCK_CELLS // cells))
+        return split_blocks(map(self._at_full_width, blocks), _BLOCK_BYTES)
+
+    def _at_full_width(self, block: Block) -> Block:
+        """Rows are equally wide in every bucket, which is what decides the size of a block."""
+        if not isinstance(table := block.table, Batches):
+            return block
+        widths = {side: np.full(len(table), width) for side, width in self.widths.items()}
+        return block._replace(table=replace(table, widths=widths))
 
     def step_of(self, block: Block) -> Step:
         return block.step(*self.apply(block.table)) if len(block.table) else block.step(block.table)
@@ -67,9 +75,8 @@ class Fields(RowWise):
         self._check_segments(pairs, counts)
         cuts = list(map(slice, borders[:-1].tolist(), borders[1:].tolist()))
         columns = {
-            f"{side}.{name}": object_column(map(rows.__getitem__, cuts))
-            for side in SIDES
-            for name, rows in self._side(side, pairs, counts)
+            name: object_column(map(rows.__getitem__, cuts))
+            for name, rows in sorted(self._fields(pairs, counts).items())
         }
         return Columns(columns, table.keys), NO_COUNTS
 
@@ -83,41 +90,53 @@ class Fields(RowWise):
                 f" {self.floats.name} can tell apart; choose a wider fprop_dtype or shorter rows",
             )
 
-    def _side(
-        self, side: str, pairs: Columns, counts: np.ndarray
-    ) -> Iterator[tuple[str, np.ndarray]]:
-        """Each field's name and its rows."""
-        ids, shape = as_sequences(pairs[side]), (len(counts), self.widths[side])
-        placement = Placement(ids.lengths, counts, np.full(*shape))
-        filled = np.diff(ids.offsets[offsets_of(counts)])
+    def _fields(self, pairs: Columns, counts: np.ndarray) -> dict[str, np.ndarray]:
+        """The rows of each field."""
+        # The target's rows follow the source's in one layout. With threads, each call into NumPy
+        # costs a switch, and this halves their number.
+        ids, both_counts = _both_sides(pairs, ""), np.tile(counts, 2)
+        widths = [self.widths[side] for side in SIDES]
+        placement = Placement(ids.lengths, both_counts, np.repeat(widths, len(counts)))
+        filled = np.diff(ids.offsets[offsets_of(both_counts)]).reshape(2, -1)
+        border = len(counts) * widths[0]
 
-        def placed(name: str) -> np.ndarray:
-            return placement.values(as_sequences(pairs[name])).reshape(shape)
+        def sides(name: str, flat: np.ndarray) -> dict[str, np.ndarray]:
+            src, tgt = flat[:border].reshape(-1, widths[0]), flat[border:].reshape(-1, widths[1])
+            return {f"src.{name}": src, f"tgt.{name}": tgt}
 
         def spread(values: np.ndarray) -> np.ndarray:
-            if not values.any():
-                return np.zeros(shape, np.int32)
-            return placement.spread(values).reshape(shape)
+            return placement.spread(values) if values.any() else np.zeros(placement.size, np.int32)
 
-        labels, is_masked = placed(side), f"{side}_weights" in pairs.kinds
-        if side == "src":
-            yield "ids", labels
-        else:
-            starts = placement.starts[ids.lengths > 0]
-            yield "ids", placed("tgt_ids") if is_masked else self._shifted(labels, starts, filled)
-            yield "labels", labels
-        real = _steps(filled, shape[1], 1, 0, self.floats)
-        yield "weights", placed("tgt_weights").astype(self.floats) if is_masked else real
-        yield "paddings", _steps(filled, shape[1], 0, 1, self.floats)
-        one_a_row = counts.max() <= 1
-        segment_ids = real.copy() if one_a_row else placement.segment_ids(self.floats)
-        yield "segment_ids", segment_ids.reshape(shape)
-        yield "segment_pos", placement.segment_pos().reshape(shape)
         sources = np.asarray(pairs["source_id"])
-        yield "task_ids", spread(np.array(self.languages[side], np.int32)[sources])
-        yield "source_ids", spread(sources)
+        languages = np.array([self.languages[side] for side in SIDES], np.int32)
+        fields = sides("ids", placement.values(ids))
+        fields |= sides("task_ids", spread(languages[:, sources].reshape(-1)))
+        fields |= sides("source_ids", spread(np.tile(sources, 2)))
+        is_packed = counts.max() > 1
+        if is_packed:
+            fields |= sides("segment_ids", placement.segment_ids(self.floats))
+            fields |= sides("segment_pos", placement.segment_pos())
+        for side, lengths, width in zip(SIDES, filled, widths, strict=True):
+            fields[f"{side}.weights"] = _steps(lengths, width, 1, 0, self.floats)
+            fields[f"{side}.paddings"] = _steps(lengths, width, 0, 1, self.floats)
+            if not is_packed:
+                fields[f"{side}.segment_ids"] = fields[f"{side}.weights"].copy()
+                fields[f"{side}.segment_pos"] = mask = _steps(lengths, width, -1, 0, np.int32)
+                mask &= np.arange(width, dtype=np.int32)
         if self.strs:
-            yield "strs", join_texts(as_sequences(pairs[f"{side}_text"]), counts, b"\t")
+            texts = join_texts(_both_sides(pairs, "_text"), both_counts, b"\t")
+            fields["src.strs"], fields["tgt.strs"] = texts.reshape(2, -1)
+
+        labels = fields["tgt.labels"] = fields["tgt.ids"]
+        if "tgt_weights" in pairs.kinds:
+            target = Placement(pairs.lengths("tgt"), counts, np.full(*labels.shape))
+            for name, dtype in (("ids", labels.dtype), ("weights", self.floats)):
+                flat = target.values(as_sequences(pairs[f"tgt_{name}"]))
+                fields[f"tgt.{name}"] = flat.astype(dtype, copy=False).reshape(labels.shape)
+        else:
+            starts = placement.starts[len(pairs) :][pairs.lengths("tgt") > 0] - border
+            fields["tgt.ids"] = self._shifted(labels, starts, filled[1])
+        return fields
 
     def _shifted(self, labels: np.ndarray, starts: np.ndarray, filled: np.ndarray) -> np.ndarray:
         """Each segment's SOS, and then its labels but the last."""
@@ -129,7 +148,11 @@ class Fields(RowWise):
         return ids
 
 
-def _steps(lengths: np.ndarray, width: int, before: int, after: int, dtype: np.dtype) -> np.ndarray:
+def _both_sides(pairs: Columns, suffix: str) -> Ragged:
+    return Ragged.concatenate([as_sequences(pairs[side + suffix]) for side in SIDES])
+
+
+def _steps(lengths: np.ndarray, width: int, before: int, after: int, dtype: Any) -> np.ndarray:
     """Rows of `before` up to their lengths and of `after` from there: one memcpy each."""
     step = np.repeat(np.array([before, after], dtype), width)
     windows = np.ndarray((width + 1, width), dtype, step, strides=step.strides * 2)

@@ -14,15 +14,27 @@ from pipeline.columns import Ragged
 from pipeline.engine.block import NO_COUNTS, Counts, Cursor
 from pipeline.engine.stage import SETTING, Kinds
 from pipeline.engine.table import Columns
+from pipeline.engine.values import as_sequences
 from pipeline.stages.rowwise import RowWise
 from pipeline.tokenizers.base import Tokenizer
-from pipeline.tokenizers.rows import replace_rows
 
 SIDES = ("src", "tgt")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Arrange(RowWise):
+class _Light(RowWise):
+    """Copies no sequences, so handing a block to a thread would cost more than the work."""
+
+    @property
+    def own_threads(self) -> int | None:
+        return 0
+
+    def sized(self, blocks: Cursor) -> Cursor:
+        return blocks
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Arrange(_Light):
     """Gives the columns `{new: old}`, in which an old one may occur twice, and `constants`."""
 
     name = "arrange"
@@ -35,13 +47,6 @@ class Arrange(RowWise):
         added: Kinds = dict.fromkeys(self.constants, "fixed")
         return kinds and {**{new: kinds[old] for new, old in self.columns.items()}, **added}
 
-    @property
-    def own_threads(self) -> int | None:
-        return 0
-
-    def sized(self, blocks: Cursor) -> Cursor:
-        return blocks
-
     def apply(self, table: Columns) -> tuple[Columns, Counts]:
         old = table.columns
         columns = {new: old[name] for new, name in self.columns.items()}
@@ -51,7 +56,7 @@ class Arrange(RowWise):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Truncate(RowWise):
+class Truncate(_Light):
     """Cuts each side to its width in the way that its tokenizer's `strings_to_ids` does."""
 
     name = "truncate"
@@ -61,23 +66,21 @@ class Truncate(RowWise):
     def apply(self, table: Columns) -> tuple[Columns, Counts]:
         columns, counts, cut = {}, {}, np.zeros(len(table), bool)
         for side, width in self.widths.items():
-            ids, tokenizer = table[side], self.tokenizers[side]
-            assert isinstance(ids, Ragged)
+            ids, tokenizer = as_sequences(table[side]), self.tokenizers[side]
             most = tokenizer._most_tokens(width)
             lengths = np.minimum(ids.lengths, min(width, most + tokenizer.append_eos))
             shorter = lengths < ids.lengths
             counts[f"truncated_tokens/{side}"] = int((ids.lengths - lengths).sum())
             ids = Ragged.from_spans(ids.buffer, ids.starts, lengths)
-            if most < width and tokenizer.append_eos and shorter.any():
-                ended = ids[shorter].copy()
-                ended.buffer[width - 1 :: width] = tokenizer.eos_id
-                ids = replace_rows(ids, np.flatnonzero(shorter), ended)
+            if most < width and tokenizer.append_eos:
+                # The tokenizer has just made this buffer, and nobody else holds it.
+                ids.buffer[ids.starts[shorter] + most] = tokenizer.eos_id
             columns[side], cut = ids, cut | shorter
         return table.with_columns(columns), {**counts, "examples_truncated": int(cut.sum())}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class FilterPairs(RowWise):
+class FilterPairs(_Light):
     """Drops pairs, and counts each under the first reason that applies."""
 
     name = "filter_pairs"
@@ -93,13 +96,6 @@ class FilterPairs(RowWise):
     @property
     def length(self) -> int | None:
         return None
-
-    @property
-    def own_threads(self) -> int | None:
-        return 0
-
-    def sized(self, blocks: Cursor) -> Cursor:
-        return blocks
 
     def apply(self, table: Columns) -> tuple[Columns, Counts]:
         faults = [("empty", table.lengths(name) == 0) for name in self.filled]

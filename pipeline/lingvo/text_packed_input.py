@@ -22,6 +22,7 @@ from pipeline.stages.shuffle import Shuffle
 from pipeline.stages.tokenize import Tokenize
 
 _SMALL_INPUT_BYTES = 256 << 10  # Up to this, an input is read once for all its passes.
+_BUCKET_WINDOW_BYTES = 8 << 20  # With given bounds any size gives the same batches; this is quick.
 
 
 class TextPackedInput(Dataset):
@@ -154,6 +155,7 @@ class _Recipe:
                 flush_every_n=p.flush_every_n,
                 across_passes=True,
                 adjust_every_n=p.bucket_adjust_every_n,
+                window_bytes=_BUCKET_WINDOW_BYTES,
                 pad_remainder=bool(p.pad_to_max_seq_length),
             )
         aligned = {name: "tgt" for name in ("tgt_ids", "tgt_weights") if name in columns}

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -88,6 +88,7 @@ class Bucket(Batching):
     flush_every_n: int = 0
     across_passes: bool = False  # Lingvo's batches run on over the end of a pass.
     adjust_every_n: int = 0  # After so many examples, bounds but the last are chosen to suit them.
+    window_bytes: int | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -157,7 +158,7 @@ class Bucket(Batching):
         sorter, queues = Sorter(*saved), _Queues()
         with WindowReader(self.upstream, request.in_order(), position) as reader:
             while reader.more() or len(queues.table):
-                size, last = reader.measure(WINDOW_ROWS, WINDOW_BYTES)
+                size, last = reader.measure(WINDOW_ROWS, self.window_bytes or WINDOW_BYTES)
                 window = reader.take(size)
                 before = sorter
                 sorter, counts = self._enqueue(request, window, sorter, queues)
