@@ -244,15 +244,19 @@ def utf8_of(text: Any) -> bytes:
         raise DataError(f"the text {text[:40]!r} is not valid Unicode: {error}") from None
 
 
-def estimate_size(texts: list[Any]) -> int:
-    """About how many bytes the texts have. Asking each would add a tenth to the encoding."""
+def sample_of(texts: list[Any]) -> tuple[bytes, int]:
+    """Some of the texts, joined, and how many times more there are. Measuring all is slow."""
     step = len(texts) // _SAMPLE_SIZE | 1  # Odd, since sources and targets often alternate.
-    return step * sum(map(len, map(utf8_of, texts[::step])))
+    return b" ".join(map(utf8_of, texts[::step])), step
 
 
 def _parts_of(rows: list[Any] | Bytes) -> list[slice]:
     """Runs of rows, as many for each CPU."""
-    size = int(rows.lengths.sum()) if isinstance(rows, Bytes) else estimate_size(rows)
+    if isinstance(rows, Bytes):
+        size = int(rows.lengths.sum())
+    else:
+        some, times = sample_of(rows)
+        size = times * len(some)
     if size <= _PART_BYTES // 8 or len(rows) < 2:
         return [slice(None)]
     cpus = min(usable_cpus(), size // (_PART_BYTES // 16))

@@ -5,21 +5,21 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from pipeline.columns import Bytes, Ragged, Text
-from pipeline.columns.hashing import uniform
 from pipeline.columns.spans import offsets_of
 from pipeline.errors import DataError
-from pipeline.tokenizers.base import Texts, Tokenizer, estimate_size, usable_cpus, utf8_of
+from pipeline.tokenizers.base import Texts, Tokenizer, sample_of, usable_cpus, utf8_of
 from pipeline.tokenizers.files import FilePath, digest
 from pipeline.tokenizers.lazy import WRITING, lazy
 from pipeline.tokenizers.rows import Room, ids_from_lists, replace_rows
 from pipeline.tokenizers.spm_model import BPE, UNIGRAM, SpmModel
-from pipeline.tokenizers.spm_search import Bpe, sample, search_of
+from pipeline.tokenizers.spm_search import Bpe, draw_paths, sample, search_of
 from pipeline.tokenizers.spm_words import SpmWords
 from pipeline.tokenizers.unigram import Unigram
 
@@ -29,9 +29,12 @@ _LEAST_FOR_CACHE = 1 << 16
 _BYTES_A_PIECE = 20
 # An empty cache overtakes the library after about this many bytes.
 _BREAK_EVEN = 3_000_000
+# Text with spaces further apart than this is mostly in a script that does without them.
+_BYTES_A_SPACE = 48
 # Seconds to wait for tables that another thread is building.
 _PATIENCE = 0.03
 _MOST_NBEST = 512
+_PATHS_AT_ONCE = 4096
 # The binding's arguments for no sampling, no BOS or EOS and no reversing.
 _PLAINLY = (False, 0, 0.0, False, False, False)
 
@@ -100,8 +103,9 @@ class SentencePieceTokenizer(Tokenizer):
 
     def encode_batch(self, texts: Texts) -> Ragged:
         if isinstance(texts, list) and not self.samples:
-            size = estimate_size(texts)
-            if not self._is_worth_caching(size, is_all=True):
+            some, times = sample_of(texts)
+            has_words = len(some) < _BYTES_A_SPACE * (some.count(b" ") + 1)
+            if not (has_words and self._is_worth_caching(times * len(some), is_all=True)):
                 # The general way names the cause of any error.
                 with suppress(TypeError, RuntimeError, UnicodeError):
                     return self._by_library(texts, usable_cpus())
@@ -114,7 +118,7 @@ class SentencePieceTokenizer(Tokenizer):
     def _encode(self, texts: Text, room: Room) -> Ragged:
         is_worth = self._is_worth_caching(int(texts.lengths.sum()), is_all=False)
         words = self._words_unless_busy() if is_worth else None
-        if words is None:
+        if words is None or not words.takes_block():
             return room.around(self._by_library(Bytes.tolist(texts)))
         ids, left = words.encode(texts, room)
         if len(left):
@@ -155,16 +159,23 @@ class SentencePieceTokenizer(Tokenizer):
         # The library's own samples differ from process to process, whatever its seed.
         rows, model = Bytes.tolist(texts), self._model
         if self.nbest_size > 1 and model.kind == UNIGRAM:
-            drawn = map(self._draw_among_best, rows, uniform(keys).tolist())
-            return room.around(ids_from_lists(list(drawn)))
+            return room.around(self._draw_among_best(rows, keys))
         normalized = Bytes.from_rows(map(model.shorten, self._library.normalize(rows)))
         return room.around(sample(model, self._search, normalized, keys, self.alpha))
 
-    def _draw_among_best(self, text: bytes, draw: float) -> list[int]:
-        paths = self._library.nbest_encode(text, nbest_size=self.nbest_size, return_type=int)
-        scores = [self._model.score_of_id.take(path).sum(dtype=float) for path in paths]
-        odds = np.cumsum(np.exp(self.alpha * (np.array(scores) - max(scores))))
-        return paths[np.searchsorted(odds[:-1], draw * odds[-1], "right")]
+    def _draw_among_best(self, texts: list[bytes], keys: np.ndarray) -> Ragged:
+        drawn = []
+        step = _PATHS_AT_ONCE // self.nbest_size
+        for first in range(0, len(texts), step):
+            part = slice(first, first + step)
+            best = [
+                self._library.nbest_encode(text, nbest_size=self.nbest_size, return_type=int)
+                for text in texts[part]
+            ]
+            paths = ids_from_lists(list(chain.from_iterable(best)))
+            counts = np.fromiter(map(len, best), np.int64, len(best))
+            drawn.append(draw_paths(self._model, paths, counts, keys[part], self.alpha))
+        return Ragged.concatenate(drawn)
 
     @lazy
     def _library(self) -> Any:

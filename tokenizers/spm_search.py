@@ -7,8 +7,8 @@ import re
 import numpy as np
 
 from pipeline.columns import Bytes, Ragged
-from pipeline.columns.hashing import scramble
-from pipeline.columns.spans import span_indices
+from pipeline.columns.hashing import scramble, uniform
+from pipeline.columns.spans import offsets_of, span_indices
 from pipeline.tokenizers.merging import Merger
 from pipeline.tokenizers.rows import (
     drop_values,
@@ -67,6 +67,19 @@ def sample(
     else:
         ids = search.merge(words, (alpha, keys))
     return merge_unknowns(join_rows(ids, borders), model.unknown_id)
+
+
+def draw_paths(
+    model: SpmModel, paths: Ragged, counts: np.ndarray, keys: np.ndarray, alpha: float
+) -> Ragged:
+    """Draws one of each row's `counts` paths, with odds of exp(alpha * score)."""
+    totals = np.append(0, np.cumsum(model.score_of_id[paths.values], dtype=np.float64))
+    borders = offsets_of(counts)
+    # The highest score after Gumbel noise is added is a draw with just those odds.
+    noise = -np.log(-np.log(np.maximum(uniform(_keys_of_parts(keys, borders)), 1e-300)))
+    scores = alpha * np.diff(totals[paths.offsets]) + noise
+    order = np.lexsort((-scores, np.repeat(np.arange(len(counts)), counts)))
+    return paths[order[borders[:-1]]].copy()
 
 
 def merge_unknowns(ids: Ragged, unknown_id: int | None) -> Ragged:

@@ -15,7 +15,7 @@ from pipeline.columns import Bytes, Ragged, Text
 from pipeline.columns.spans import span_indices
 from pipeline.tokenizers.cache import WordCache
 from pipeline.tokenizers.rows import Room, rows_ended_by, rows_holding, spaced
-from pipeline.tokenizers.spm_model import WHITESPACE, SpmModel
+from pipeline.tokenizers.spm_model import MARK, WHITESPACE, SpmModel
 from pipeline.tokenizers.spm_search import Bpe, merge_unknowns
 from pipeline.tokenizers.trie import NO_ID
 from pipeline.tokenizers.unigram import Unigram
@@ -29,6 +29,10 @@ _LONG_ROW = 1024
 _LONG_WORD = 64
 # Past this total the library starts again from zero, at a point that is hard to foresee.
 _RESTART = 100_000
+# A row of more bytes is all but sure to pass that total and to have a near-tie after it.
+_HUGE_ROW = 1 << 16
+# When the cache serves less of a block than this, the next so many blocks do without it.
+_POOR_SHARE, _REST = 0.25, 15
 
 
 class SpmWords:
@@ -37,16 +41,30 @@ class SpmWords:
     def __init__(self, model: SpmModel, search: Unigram | Bpe, library: Any) -> None:
         self._model, self._search, self._library = model, search, library
         self._cache = WordCache()
+        self._blocks_to_skip = 0
         self._worst_score = float(np.abs(model.score_of_id).max())
         plain = library.normalize(b"a a")
         self._separators = bytes(b for b in WHITESPACE if library.normalize(b"a%ca" % b) == plain)
 
+    def takes_block(self) -> bool:
+        """False for a while after text whose words did not recur."""
+        self._blocks_to_skip -= 1
+        return self._blocks_to_skip < 0
+
     def encode(self, texts: Text, room: Room) -> tuple[Ragged, np.ndarray]:
         """The ids of each row, with room, and the rows for which they are not to be trusted."""
-        words = split_words(texts, self._separators, keep_runs=self._model.keeps_whitespace)
-        is_left = np.zeros(len(texts), bool)
+        is_left = (texts.lengths > _HUGE_ROW) & isinstance(self._search, Unigram)
+        kept = Text.from_spans(texts.buffer, texts.starts, texts.lengths * ~is_left)
+        words = split_words(kept, self._separators, keep_runs=self._model.keeps_whitespace)
         self._leave_long_words(words, texts.lengths, is_left)
-        word_ids, tolerances = self._cache.look_up(words.spans, self._encode_words)
+        new_bytes = 0
+
+        def encode_new(new: Bytes) -> tuple[Ragged, np.ndarray]:
+            nonlocal new_bytes
+            new_bytes = new.lengths.sum()
+            return self._encode_words(new)
+
+        word_ids, tolerances = self._cache.look_up(words.spans, encode_new)
         ids, offsets = words.join(word_ids, room)
         room.fill(ids, NO_ID, NO_ID)
 
@@ -63,15 +81,19 @@ class SpmWords:
             cached = Ragged.from_spans(shifted, offsets[doubtful], word_ids.lengths[doubtful])
             failed = self._decide_again(words.spans[doubtful], cached, tolerances, ids.starts[rows])
             is_left[rows[failed]] = True
+        if new_bytes + texts.lengths[is_left].sum() > (1 - _POOR_SHARE) * texts.lengths.sum():
+            self._blocks_to_skip = _REST
         return merge_unknowns(ids, self._model.unknown_id), np.flatnonzero(is_left)
 
-    @staticmethod
-    def _leave_long_words(words: Words, row_lengths: np.ndarray, is_left: np.ndarray) -> None:
+    def _leave_long_words(self, words: Words, row_lengths: np.ndarray, is_left: np.ndarray) -> None:
         """Marks the rows that the library will encode sooner, and empties their words."""
         lengths = words.spans.lengths
         long = np.flatnonzero(lengths > _LONG_WORD)
         rows = words.rows_of(long)
-        is_left[rows[(lengths[long] > LONGEST_KEY) | (row_lengths[rows] < _LONG_ROW)]] = True
+        is_costly = (lengths[long] > LONGEST_KEY) | (row_lengths[rows] < _LONG_ROW)
+        costly_bytes = np.bincount(rows, lengths[long] * is_costly, len(row_lengths))
+        # Merging can afford a few such words in a long row. The unigram search would wait on each.
+        is_left |= costly_bytes > (row_lengths // 64 if isinstance(self._search, Bpe) else 0)
         left = np.flatnonzero(is_left)
         lengths[span_indices(words.borders[left], np.diff(words.borders)[left])] = 0
 
@@ -97,8 +119,13 @@ class SpmWords:
         lines.buffer[lines.starts + lines.lengths] = 0
         text = self._library.normalize(lines.buffer[2:-1].tobytes())
         normalized = rows_ended_by(self._model.shorten(text), 0)
-        is_irregular |= normalized.buffer[normalized.starts + normalized.lengths - 1] == ord(" ")
-        return normalized, is_irregular
+        is_open = normalized.buffer[normalized.starts + normalized.lengths - 1] == ord(" ")
+        if is_open.any() and not self._model.keeps_whitespace:
+            # A space at the end merges with the next one. A mark that the text itself has may not.
+            opened = np.flatnonzero(is_open)
+            is_open[opened] = [MARK in word for word in words[opened]]
+            normalized.lengths[opened] -= 1
+        return normalized, is_irregular | is_open
 
     def _decide_again(
         self, words: Bytes, cached: Ragged, tolerances: np.ndarray, row_starts: np.ndarray

@@ -5,6 +5,7 @@ import pytest
 import sentencepiece
 
 from pipeline.tokenizers import sentencepiece as our_sentencepiece
+from pipeline.tokenizers import spm_words
 from pipeline.tokenizers.by_word import WordTokenizer
 from pipeline.tokenizers.wordpiece import WordPieceTokenizer
 
@@ -73,5 +74,7 @@ def always_cache(monkeypatch):
     """Sends even the smallest block the vectorised way."""
     for name in ("_LEAST_FOR_CACHE", "_BYTES_A_PIECE", "_BREAK_EVEN"):
         monkeypatch.setattr(our_sentencepiece, name, 0)
+    monkeypatch.setattr(our_sentencepiece, "_BYTES_A_SPACE", 1 << 40)
+    monkeypatch.setattr(spm_words, "_REST", 0)
     for kind in (WordTokenizer, WordPieceTokenizer):
         monkeypatch.setattr(kind, "_least_for_cache", 0)

@@ -15,6 +15,7 @@ from tokenizing.awkward_text import batches
 
 from pipeline import DataError, SentencePieceTokenizer
 from pipeline.columns import Text
+from pipeline.tokenizers import spm_words
 from pipeline.tokenizers.rows import Room
 from pipeline.tokenizers.spm_model import SpmModel
 
@@ -50,9 +51,11 @@ def test_near_ties_fall_as_in_the_library(train, sample_texts, always_cache, opt
     chance = random.Random(0)
     words = " ".join(sample_texts).split()
     words += [f"a{char * size}" for char in "x-0é語" for size in range(3, 30)]
-    sizes = [20] * 300 + [2000] * 20 + [30_000]  # The last takes the total past its restart.
+    sizes = [20] * 300 + [2000] * 20 + [8000]  # The last takes the total past its restart.
     texts = [" ".join(chance.choices(words, k=size)) for size in sizes]
     expected = library.encode(texts)
+    assert len(texts[-1].encode()) < spm_words._HUGE_ROW
+    assert ours._model.score_of_id[expected[-1]].sum() < -spm_words._RESTART
     alone = dict(zip(words, library.encode(words), strict=True))
     word_by_word = [[id for word in text.split() for id in alone[word]] for text in texts]
     assert word_by_word[300:-1] != expected[300:-1], "the text must have ties that context decides"
@@ -76,6 +79,16 @@ def test_near_ties_fall_as_in_the_library(train, sample_texts, always_cache, opt
 )
 def test_which_models_go_through_the_cache(train, options, expected):
     assert SpmModel(train(**options)).is_separable is expected
+
+
+def test_words_that_never_recur_are_left_to_the_library(train, sample_texts):
+    ours, library = both(train())
+    chance = np.random.default_rng(0)
+    noise = [" ".join(map(str, row)) for row in chance.integers(10**9, size=(1000, 10))]
+    for texts, is_taken in [(sample_texts * 4, True), (noise, False)]:
+        assert ours.encode_column(Text.from_rows(texts)).tolist() == library.encode(texts)
+        assert ours._words.takes_block() is is_taken
+    assert any(ours._words.takes_block() for _ in range(spm_words._REST))
 
 
 def test_normalisation_rule_across_a_space(train, tmp_path, always_cache):
