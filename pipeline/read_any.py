@@ -105,6 +105,8 @@ def _read_tsv(files: Files, columns: Sequence[str] | None, options: dict[str, An
     if not rows or header or (header is None and _starts_with_header(rows)):
         return readers.read_tsv(paths, columns, **options)
     names = _default_names(median_high(map(len, rows)))
+    if len(names) == 1 and "separator" not in options:
+        head.check_separator()
     if columns and not set(columns) < set(names):
         return readers.read_tsv(paths, columns, **options)
     table_rows = readers.read_tsv(paths, names, **options)

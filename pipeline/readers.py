@@ -66,7 +66,7 @@ def read_tsv(
         header: whether each file has one, where the first line should not decide.
         skip_lines: the number of lines above each file's header or first record.
         separator: one ASCII character.
-        quoted: whether fields are quoted as in CSV. By default, only if the header's are.
+        quoted: whether fields are quoted as in CSV. By default, if a table with a header shows it.
         extra_fields: lets lines have more fields than there are columns, and ignores those.
     """
     options = _table_options(columns, separator, quoted, header, skip_lines, extra_fields)
@@ -219,7 +219,7 @@ def _read_table(
                     break
         return head
 
-    if options.quoted is None and options.header is not False and first_head().has_quoted_header():
+    if options.quoted is None and options.header is not False and first_head().is_saved_quoted():
         options = replace(options, quoted=True)
     names, types = options.columns or first_head().layout()[0].names, _dtypes(dtypes)
     if names:

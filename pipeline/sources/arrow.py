@@ -66,7 +66,7 @@ class Parquet(SequentialSource):
             return reader.schema_arrow
 
     @cached_property
-    def kinds(self) -> Kinds:  # type: ignore[override]
+    def kinds(self) -> Kinds:
         names = chosen_names(self.files[0].path, self._schema.names, self.names, self.dtypes)
         return column_kinds(self._schema, names, self.dtypes)
 

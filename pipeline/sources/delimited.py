@@ -88,22 +88,22 @@ class Delimited(LineFormat):
         blank = lines.lengths == 0
         if self.layout.has_header or self.options.quoted:  # A spreadsheet's empty row.
             blank |= lines.lengths == widths - 1
-        if self.layout.width != 1:
-            alone = np.flatnonzero((widths == 1) & ~blank)
+        if self.layout.width != 1 and len(alone := np.flatnonzero((widths == 1) & ~blank)):
             blank[alone] = [line.isspace() for line in Bytes.tolist(lines[alone])]
         return blank
 
     def _check_quotes(self, lines: Text, quotes: Quotes) -> None:
         places = quotes.closed_early(lines.buffer, ord(self.layout.separator))
-        if len(places) and len(bad := np.flatnonzero(_marks_in(lines, places)[1] > 1)):
-            # A stray quote may have swallowed the lines after it, so that is never skipped.
-            whole = [b"\n" not in record for record in Bytes.tolist(lines[bad])]
-            raise BadLine(
-                bad[whole] if whole[0] else bad[0],
-                "text follows a closing quote. Quotes inside a quoted field must be doubled; if"
-                " the fields are not quoted, use read_tsv with quoted=False",
-                skippable=whole[0],
-            )
+        if not len(places) or not len(bad := np.flatnonzero(_marks_in(lines, places)[1] > 1)):
+            return
+        # A stray quote may have swallowed the lines after it, so that is never skipped.
+        one_line = [b"\n" not in record for record in Bytes.tolist(lines[bad])]
+        raise BadLine(
+            bad[one_line] if one_line[0] else bad[0],
+            "text follows a closing quote. Quotes inside a quoted field must be doubled; if the"
+            " fields are not quoted, use read_tsv with quoted=False",
+            skippable=one_line[0],
+        )
 
     def _check_widths(
         self, lines: Text, marks: np.ndarray, first: np.ndarray, widths: np.ndarray
@@ -173,8 +173,11 @@ def _marks_in(lines: Text, marks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The index of each line's first mark, and the number of fields that its marks make."""
     ends, count = lines.starts + lines.lengths, len(lines)
     each = len(marks) // max(count, 1)
-    if each and each * count == len(marks):  # Checking a guess costs less than searching.
-        if (marks[::each] >= lines.starts).all() and (marks[each - 1 :: each] < ends).all():
-            return np.arange(0, len(marks), each), np.full(count, each + 1)
+    if (  # Checking a guess costs less than searching.
+        0 < each * count == len(marks)
+        and (marks[::each] >= lines.starts).all()
+        and (marks[each - 1 :: each] < ends).all()
+    ):
+        return np.arange(0, len(marks), each), np.full(count, each + 1)
     first = np.searchsorted(marks, lines.starts)
     return first, np.searchsorted(marks, ends) - first + 1

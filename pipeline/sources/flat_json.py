@@ -20,6 +20,7 @@ _BACKSLASH = ord("\\")
 _KEY = re.compile(rb' *([{,]) *"([^"\\]*)" *: *')
 _NUMBER = re.compile(rb"[-.0-9]+")
 _CLOSE = re.compile(rb" *} *")
+_NOT_FLAT = re.compile(rb'[^\\]" *: *[\[{tfn]')  # Seen early, it saves the scans.
 _MAX_KEYS = 64  # Each costs a dozen array operations a block.
 
 _ESCAPED = np.zeros(256, np.uint8)
@@ -49,9 +50,9 @@ def _columns(lines: Text, dtypes: Mapping[str, str], exact: bool) -> dict[str, C
     _require(len(lines))
     buffer, ends = lines.buffer, lines.starts + lines.lengths
     first_line = buffer[lines.starts[0] : ends[0]].tobytes()
-    _require(_KEY.match(first_line))
+    _require(_KEY.match(first_line) and not _NOT_FLAT.search(first_line))
     escapes = _escapes(buffer)
-    quotes = np.flatnonzero(buffer == QUOTE)
+    quotes: np.ndarray = np.flatnonzero(buffer == QUOTE)
     if len(escapes):
         quotes = np.delete(
             quotes, np.searchsorted(quotes, escapes[buffer[escapes + 1] == QUOTE] + 1)
@@ -62,8 +63,9 @@ def _columns(lines: Text, dtypes: Mapping[str, str], exact: bool) -> dict[str, C
     _require(all(keys.get(name) == (dtype == "str") for name, dtype in dtypes.items()))
     _require(len(keys) == len(dtypes) or not exact)
     spans = _value_spans(lines, quotes, literals)
-    controls = np.flatnonzero(buffer < 0x20)
-    _require((controls >= ends[np.searchsorted(lines.starts, controls, "right") - 1]).all())
+    # No control character is in a line if they all lie between the lines.
+    gaps = buffer[span_indices(ends, np.append(lines.starts[1:], len(buffer)) - ends)]
+    _require(np.count_nonzero(buffer[lines.starts[0] :] < 0x20) == np.count_nonzero(gaps < 0x20))
     text, dropped = _unescaped(buffer, escapes)
     columns: dict[str, Column] = {}
     for (name, is_string), (starts, stops) in zip(keys.items(), spans, strict=True):
@@ -121,7 +123,7 @@ def _value_spans(
 def _escapes(buffer: np.ndarray) -> np.ndarray:
     """The places of the backslashes that are not themselves escaped."""
     places = np.flatnonzero(buffer == _BACKSLASH)
-    if (np.diff(places) > 1).all():
+    if (places[1:] - places[:-1] > 1).all():
         return places
     starts, lengths = runs_of(places)
     return places[(places - np.repeat(starts, lengths)) & 1 == 0]

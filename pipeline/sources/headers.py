@@ -10,11 +10,12 @@ from typing import NamedTuple
 
 from pipeline.errors import DataError
 from pipeline.sources.bad_records import shown
-from pipeline.sources.line_blocks import CR_ONLY
+from pipeline.sources.line_blocks import CR_ONLY, HEAD_LINES
 
 SEPARATORS = ",;\t|"
 
-_HEAD_ROWS, _HEAD_BYTES = 20, 256 << 10
+_HEAD_ROWS, _HEAD_BYTES = 100, 256 << 10
+_TITLE_ROWS = 20
 _LONE_CR = "\udc0d"  # No decoded text holds it.
 _EXCEL_HINT = re.compile(r'"?sep=([!#-~\t])"?\s*')
 _QUOTED = re.compile(r'"[^"]*(?:""[^"]*)*"')
@@ -114,20 +115,21 @@ class Head:
     def _places(self, row: Row) -> list[int | None]:
         return _places(self.options.columns or (), row.fields)
 
-    def has_quoted_header(self) -> bool:
-        """Whether the first row, split with no regard to quotes, is column names in quotes."""
+    def is_saved_quoted(self) -> bool:
+        """Whether this table, split with no regard to quotes, has a header and shows quoting."""
         if not self.rows or self.options.header is False:
             return False
         row = self.rows[0]
-        bare = row._replace(fields=[field[1:-1] for field in row.fields])
+        in_quotes = any(row.fields) and all(map(_QUOTED.fullmatch, filter(None, row.fields)))
+        bare = row._replace(fields=[field[in_quotes : -in_quotes or None] for field in row.fields])
         is_header = self.options.columns is None or self.options.header or self._is_header(bare)
-        return bool(is_header) and all(map(_QUOTED.fullmatch, filter(None, row.fields)))
+        return bool(is_header and (in_quotes or self._quoted_field()))
 
     def layout(self) -> tuple[Layout, int]:
         """The layout, and the bytes before the first record."""
         options, names = self.options, self.options.columns or ()
         if not self.rows:
-            if options.header is not False and options.quoted and b"".join(self._lines).strip():
+            if options.header or not names or (options.quoted and options.header is None):
                 self._check_is_blank()
             count = len(names)
             return Layout(names, tuple(range(count)), count, count, self.separator), self._start
@@ -156,14 +158,21 @@ class Head:
         return replace(layout, names=names, places=tuple(at for at in places if at is not None))
 
     def _check_is_blank(self) -> None:
-        if b"".join(self._lines).strip(f' \t\r\n"{self.separator}'.encode()):
-            raise self._fault(Row(self._first_line, [], 0), "the header cannot be read as CSV")
+        """With no header in sight, reading on would take a later one for a record."""
+        text = b"".join(self._lines).decode(errors="replace")
+        if self._first_line + len(self._lines) > HEAD_LINES:
+            cause = f"there is no header or record in the first {HEAD_LINES} lines"
+        elif self.options.quoted and text.replace(self.separator, "").replace('"', "").strip():
+            cause = "the header cannot be read as CSV"
+        else:
+            return
+        raise self._fault(Row(self._first_line, [], 0), cause)
 
     def _has_header(self) -> bool:
         first, names = self.rows[0], self.options.columns
         if names is None or self._is_header(first):
             return True
-        for row in self.rows[1:]:
+        for row in self.rows[1:_TITLE_ROWS]:
             # A line that holds one word is too little to tell a header from a record.
             if self._is_header(row) and (len(row.fields) > 1 or self.options.quoted):
                 raise self._fault(
@@ -225,21 +234,29 @@ class Head:
                 " header, or, if there is no header, columns= and header=False",
             )
         if len(fields) == 1 and not self.options.quoted:
-            for other in SEPARATORS.replace(self.separator, ""):
-                if other in fields[0] and all(other in each.fields[0] for each in self.rows):
-                    raise self._fault(row, wrong_separator(self.separator, other))
+            self.check_separator()
         return tuple(fields)
 
-    def _check_is_not_quoted(self) -> None:
+    def check_separator(self) -> None:
+        """Raises if a table of one column has another separator in every row."""
+        for other in SEPARATORS.replace(self.separator, ""):
+            if all(other in row.fields[0] for row in self.rows):
+                raise self._fault(self.rows[0], wrong_separator(self.separator, other))
+
+    def _quoted_field(self) -> str | None:
         """Natural text is full of quotes, but not only of those that a spreadsheet would write."""
         fields = [field for row in self.rows for field in row.fields if field]
         quoted = [field for field in fields if '"' in field]
         escaped = any(re.search(r'\w""|""\w', field) for field in quoted)
         everywhere = len(quoted) == len(fields) > 2 and len(self.rows[0].fields) > 1
-        if (escaped or everywhere) and all(map(_QUOTED.fullmatch, quoted)):
+        shows = (escaped or everywhere) and all(map(_QUOTED.fullmatch, quoted))
+        return quoted[0] if shows else None
+
+    def _check_is_not_quoted(self) -> None:
+        if field := self._quoted_field():
             raise self._fault(
-                next(row for row in self.rows if quoted[0] in row.fields),
-                f"fields such as {shown(quoted[0])} look quoted, as spreadsheets save them. Pass"
+                next(row for row in self.rows if field in row.fields),
+                f"fields such as {shown(field)} look quoted, as spreadsheets save them. Pass"
                 " quoted=True to remove the quoting, or quoted=False if it is part of the text",
             )
 

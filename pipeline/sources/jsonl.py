@@ -172,9 +172,10 @@ def _numbers(values: list[Any], dtype: np.dtype) -> np.ndarray | None:
 
 
 def _misfit(name: str, record: dict[str, Any], wanted: ColumnType) -> str:
-    keep = f"Pass dtypes={{{name!r}: object}} to take any value"
+    keep = f"Pass dtypes={{{name!r}: object}} to take any value or None"
     if name not in record:
-        return f"the record has no {name!r}, only {shown(list(record))}. {keep}, or None"
+        keep += ", or leave the key out with columns="
+        return f"the record has no {name!r}, only {shown(list(record))}. {keep}"
     value = record[name]
     if isinstance(value, str) and wanted.kind == "text":
         return f"{name!r} holds half of a surrogate pair, which is not text"
@@ -211,8 +212,8 @@ def column_types(
         elif dtype:
             is_list = bool(values) and isinstance(values[0], list)
             types[name] = ColumnType("sequence" if is_list else "fixed", dtype)
-        elif names is None and sample[0].get(name) is None:  # An optional field.
-            types[name] = ColumnType("object", "object")
+        elif names is None and (sample[0].get(name) is None or 2 * len(values) < len(sample)):
+            types[name] = ColumnType("object", "object")  # An optional field.
         else:
             types[name] = _type_of(values) if values else ColumnType("text", "str")
     return types

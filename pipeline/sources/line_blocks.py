@@ -19,7 +19,7 @@ LF, CR = b"\n\r"
 CR_ONLY = "lines end in CR alone, as on old Macs; save the file with LF or CRLF line ends"
 
 _STREAM_PIECE_BYTES = 512 << 10  # Part of the order of a shuffle, and so of saved state.
-_HEAD_LINES = 10_000
+HEAD_LINES = 10_000
 _UNCLOSED = "a quote that opens in this record is not closed"
 _OTHER_FILES = {
     (BOM_UTF16_LE, BOM_UTF16_BE): "the file is UTF-16, not UTF-8; pass encoding='utf-16'",
@@ -37,11 +37,11 @@ class LineBlock(NamedTuple):
     numbers: np.ndarray  # The line on which each record starts, from 0.
 
 
-def line_breaks(data: bytes) -> np.ndarray:
+def line_breaks(data: bytes | memoryview) -> np.ndarray:
     return np.flatnonzero(np.frombuffer(data, np.uint8) == LF)
 
 
-def lines_of(data: bytes, breaks: np.ndarray) -> Text:
+def lines_of(data: bytes | memoryview, breaks: np.ndarray) -> Text:
     """The lines without their LF or CRLF, as spans. Their encoding is not checked yet."""
     buffer = np.frombuffer(data, np.uint8)
     starts = np.concatenate([[0], breaks + 1])[:-1]
@@ -80,12 +80,14 @@ def invalid_utf8_rows(column: Bytes) -> list[int]:
 
 
 def _is_valid_utf8(buffer: np.ndarray) -> bool:
-    # Decoding holds the GIL. Most text is mostly ASCII, of which one byte between the runs of
-    # other bytes is enough to give the same verdict.
-    kept = buffer >= 0x80
-    if np.count_nonzero(kept) < len(buffer) // 16:
-        kept[1:] |= kept[:-1].copy()
-        buffer = buffer[np.flatnonzero(kept)]
+    # Decoding holds the GIL, and most text is mostly ASCII. The groups of eight bytes that are
+    # not, each with the group after it, give the same verdict.
+    size = len(buffer) // 8 * 8
+    groups = buffer[:size].view(np.uint64)
+    kept = (groups & np.uint64(0x8080808080808080)).astype(bool)
+    kept[1:] |= kept[:-1].copy()
+    if np.count_nonzero(kept) < len(kept) // 2:
+        buffer = np.append(groups.take(np.flatnonzero(kept)).view(np.uint8), buffer[size:])
     try:
         str(buffer.data, "utf-8")
     except UnicodeDecodeError:
@@ -178,4 +180,4 @@ class _Reader:
 def first_lines(file: File, encoding: str, limit: int) -> Generator[bytes, None, None]:
     """A file's first lines one by one, each with its LF, for a look at its header."""
     with closing(line_blocks(file, encoding, limit)) as blocks:
-        yield from islice((line for block in blocks for line in BytesIO(block.data)), _HEAD_LINES)
+        yield from islice((line for block in blocks for line in BytesIO(block.data)), HEAD_LINES)

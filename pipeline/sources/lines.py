@@ -111,8 +111,8 @@ class _Lines(Source):
 
     def _parse(self, format: LineFormat, lines: Text, keys: np.ndarray) -> Piece:
         def parse(rows: Index) -> tuple[Columns, Counts]:
-            check_lines(lines[rows], self.encoding, self.max_record_bytes)
-            return format.parse(lines[rows], keys[rows])
+            check_lines(chosen := lines[rows], self.encoding, self.max_record_bytes)
+            return format.parse(chosen, keys[rows])
 
         counts = {"bytes_read": len(lines.buffer)}
         return parse_good_rows(parse, keys, self.locate, self.skip_bad, counts)
@@ -239,9 +239,11 @@ class SeekableLines(_Lines, SeekableSource):
             span.error = DataError(f"{self.locate(key)}: {cause}")
 
     def _lines(self, ranges: list[_Range]) -> tuple[Text, np.ndarray]:
-        data = b"".join([each.data for each in ranges])
-        lines = lines_of(data, line_breaks(data))
         files, starts, sizes = np.array([(r.file, r.start, len(r.data)) for r in ranges]).T
+        data = b"".join([each.data for each in ranges]) if len(ranges) > 1 else ranges[0].data
+        for each in ranges:
+            each.data = b""  # Freed now, its memory serves the scans, with no page faults.
+        lines = lines_of(data, line_breaks(data))
         borders = offsets_of(sizes)
         counts = np.diff(np.searchsorted(lines.starts, borders))
         places = lines.starts + np.repeat(starts - borders[:-1], counts)
@@ -267,11 +269,12 @@ class StreamedLines(_Lines, SequentialSource):
         return len(self.files)
 
     def stream(self, chunk: int) -> Generator[Callable[[], Piece], None, None]:
+        format, skipped = self._layout(chunk)
+
         def parse(block: LineBlock) -> Piece:
             keys = make_keys(chunk, block.numbers)
             return self._parse(format, lines_of(block.data, block.breaks), keys)
 
-        format, skipped = self._layout(chunk)
         blocks = line_blocks(
             self.files[chunk], self.encoding, self.max_record_bytes, skipped, format.record_ends
         )

@@ -105,7 +105,7 @@ class StreamedParallel(_Parallel, SequentialSource):
                 held, line = [lines[count:] for lines in held], line + count
             if any(map(len, held)):
                 rest = [sum(len(block.breaks) for block in blocks) for blocks in streams]
-                raise self._unequal(chunk, np.add(rest, list(map(len, held))) + line)
+                raise self._unequal(chunk, (np.add(rest, list(map(len, held))) + line).tolist())
 
 
 @dataclass(frozen=True, eq=False, repr=False)

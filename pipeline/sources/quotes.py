@@ -24,8 +24,8 @@ class Quotes(NamedTuple):
         """Those of some sorted places that are not in a quoted field."""
         if not len(self.starts):
             return places
-        counts = np.diff(np.searchsorted(places, self.starts), prepend=0, append=len(places))
-        return places[np.repeat(~self.inside, counts)]
+        borders = np.concatenate([[0], np.searchsorted(places, self.starts), [len(places)]])
+        return places[np.repeat(~self.inside, borders[1:] - borders[:-1])]
 
     def closed_early(self, buffer: np.ndarray, separator: int) -> np.ndarray:
         """The places of closing quotes that more of their field follows."""
@@ -61,8 +61,10 @@ def find_quotes(buffer: np.ndarray, separator: int, padded: bool) -> Quotes:
 
 def runs_of(places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The starts and lengths of the runs of consecutive numbers in sorted `places`."""
-    firsts = np.flatnonzero(np.diff(places, prepend=-2) != 1)
-    return places[firsts], np.diff(firsts, append=len(places))
+    is_border = np.ones(len(places) + 1, bool)
+    is_border[1:-1] = places[1:] - places[:-1] != 1
+    borders = np.flatnonzero(is_border)
+    return places[borders[:-1]], borders[1:] - borders[:-1]
 
 
 def without(buffer: np.ndarray, places: np.ndarray) -> np.ndarray:

@@ -31,7 +31,7 @@ _Parts = Generator[bytes, None, None]
 
 # What cannot be decoded becomes a lone surrogate, and so invalid UTF-8 in the line that holds it.
 _MARK = "pipeline.mark"
-codecs.register_error(_MARK, lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+codecs.register_error(_MARK, lambda error: ("\udcff", error.end))
 
 
 def compression_of(path: str) -> str | None:
@@ -116,7 +116,8 @@ class _Damage(Exception):
     """A decompressor's complaint. That of bz2 is an `OSError`, as a failing disk's is."""
 
 
-def _decompressor(compression: str) -> tuple[Callable[[], Any], type[Exception]]:
+def _decompressor(compression: str) -> tuple[Callable[[], Any], Any]:
+    """What makes a decompressor, and what that raises."""
     if compression == "bz2":
         import bz2
 

@@ -3,33 +3,26 @@
     pip install atheris
     PYTHONPATH=.:tests python tests/fuzz/fuzz_text.py PARSER CORPUS_FOLDER -max_total_time=600
 
-PARSER is lines, streams, tables or jsonl. An input's first byte picks the options.
+PARSER is lines (with decompression), tables or jsonl.
+An input's first byte picks the options.
 """
 
-import bz2
 import gzip
 import json
-import lzma
 import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
 
 import atheris
-import zstandard
 from sources import slow_readers as slow
+from sources.saving import COMPRESSORS
 
 with atheris.instrument_imports(include=["pipeline.sources", "pipeline.readers"]):
     from pipeline import DataError, readers
     from pipeline.sources import delimited, jsonl, line_blocks, parallel  # noqa: F401
 
 FOLDER = tempfile.TemporaryDirectory()
-COMPRESSORS = {
-    ".gz": gzip.compress,
-    ".bz2": bz2.compress,
-    ".xz": lzma.compress,
-    ".zst": zstandard.compress,
-}
 JSON_TYPES = {"t": str, "n": "float32", "i": "int16"}
 
 
@@ -64,6 +57,8 @@ def check(got, records, skip, data):
 
 
 def fuzz_lines(choice, data):
+    if choice & 32:
+        return fuzz_decompression(choice, data)
     skip, path = choice & 1, saved(data)
     mode = "skip" if skip else "error"
     if choice & 2:
@@ -83,7 +78,7 @@ def fuzz_lines(choice, data):
         outcome(readers.read_text, path, encoding=encoding, bad_records=mode, max_record_bytes=40)
 
 
-def fuzz_streams(choice, data):
+def fuzz_decompression(choice, data):
     path = saved(data, "file" + list(COMPRESSORS)[choice & 3])
     line_blocks._STREAM_PIECE_BYTES = 1 << 16
     outcome(readers.read_text, path, max_record_bytes=1 << 16)
@@ -134,9 +129,8 @@ def fuzz_jsonl(choice, data):
 
 def seeds(parser):
     text = 'é one\r\n\n"two"\nthree 😀\n'.encode()
-    if parser == "streams":
-        packed = [compress(text * 9) for compress in COMPRESSORS.values()]
-        return [bytes([i]) + each * n for i, each in enumerate(packed) for n in (1, 2)]
+    packed = [compress(text * 9) for compress in COMPRESSORS.values()]
+    streams = [bytes([32 + i]) + each * n for i, each in enumerate(packed) for n in (1, 2)]
     records = [{"t": f'é"{i}\\\n😀', "n": i - 0.25, "i": -i} for i in range(3)]
     samples = {
         "lines": [text, text.decode().encode("utf-16")],
@@ -152,7 +146,8 @@ def seeds(parser):
             b'{"t": [1, 2], "n": {"a": null}}\n{"t": [], "n": NaN}\n',
         ],
     }
-    return [bytes([choice]) + each for each in samples[parser] for choice in range(0, 32, 2)]
+    plain = [bytes([choice]) + each for each in samples[parser] for choice in range(0, 32, 2)]
+    return plain + streams * (parser == "lines")
 
 
 def main():

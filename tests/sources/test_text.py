@@ -1,17 +1,13 @@
-import gzip
 from itertools import islice
 
 import pytest
 from helpers import assert_resumes_everywhere, column, write_lines
 from hypothesis import given
 from hypothesis import strategies as st
+from sources import slow_readers as slow
+from sources.saving import filtered, rows_and_error, rows_of, saved
 
 from pipeline import DataError, read_text, read_tsv
-
-
-def saved(path, data):
-    path.write_bytes(gzip.compress(data) if path.suffix == ".gz" else data)
-    return path
 
 
 @pytest.fixture(params=["a.txt", "a.txt.gz"])
@@ -60,6 +56,22 @@ def test_a_line_past_the_limit_is_refused(path):
     assert [len(text) for text in column(read_text(path), "text")] == [1, 3_000_000, 1]
     with pytest.raises(DataError, match=r"line 2: .*max_record_bytes"):
         list(read_text(path, max_record_bytes=10_000))
+
+
+@pytest.mark.parametrize("length", [9, 3000])
+def test_the_limit_is_exact_and_comes_after_the_lines_before(path, small_pieces, length):
+    saved(path, "a\n" * 40 + "x" * length + "\r\nb")
+    assert len(rows_of(read_text(path, max_record_bytes=length))) == 42
+    rows, error = rows_and_error(read_text(path, max_record_bytes=length - 1, bad_records="skip"))
+    assert len(rows) == 40 and "line 41: " in error
+
+
+@given(st.lists(st.sampled_from([b"a", b"b" * 70, b"\n", b"\r\n", b"\xc3", b"\xa9", b"\xc3\xa9"])))
+def test_skipping_bad_bytes_matches_the_slow_reader(path, parts):
+    expected = slow.lines(b"".join(parts))
+    dataset = read_text(saved(path, b"".join(parts)), bad_records="skip")
+    assert rows_of(dataset) == [[line] for line in expected if line is not None]
+    assert filtered(dataset).get("bad_record", 0) == expected.count(None)
 
 
 def test_streams_are_interleaved_by_a_shuffle_and_resume(tmp_path, monkeypatch):

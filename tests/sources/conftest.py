@@ -1,0 +1,15 @@
+import pytest
+
+
+@pytest.fixture(params=["", ".gz"])
+def suffix(request):
+    """A plain file is read by byte ranges, and a compressed one as a stream."""
+    return request.param
+
+
+@pytest.fixture
+def small_pieces(monkeypatch):
+    """Makes tiny files cross the borders of blocks, as large ones do."""
+    monkeypatch.setattr("pipeline.sources.line_blocks._STREAM_PIECE_BYTES", 16)
+    monkeypatch.setattr("pipeline.sources.lines.BLOCK_BYTES", 64)
+    monkeypatch.setattr("pipeline.sources.parallel.BLOCK_BYTES", 64)
