@@ -32,12 +32,18 @@ def packed_batches(run: Run, examples: Any) -> Any:
     return examples.pack(dict.fromkeys(COLUMNS, run.length), overlong="drop").batch(run.batch_size)
 
 
+def grain_stream(examples: Any) -> Any:
+    import grain
+
+    # Grain's reading threads only slow down a source that is in memory.
+    return examples.to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0))
+
+
 def grain_packed_batches(run: Run, examples: Any) -> Any:
     """Grain's packed batches of a `MapDataset` of pairs that all fit a row."""
     import grain
 
-    # Grain's reading threads only slow down a source that is in memory.
-    stream = examples.to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0))
+    stream = grain_stream(examples)
     rows = grain.experimental.FirstFitPackIterDataset(
         stream, length_struct=dict.fromkeys(COLUMNS, run.length), num_packing_bins=128
     )

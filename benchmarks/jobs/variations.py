@@ -1,0 +1,199 @@
+"""The main job as people really vary it, each beside Grain doing the same."""
+
+from __future__ import annotations
+
+import json
+import os
+import random
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from benchmarks import recipes
+from benchmarks.harness import FIRST, LATER, Job, Result, Run
+from benchmarks.inputs import DOCUMENTS, PAIRS, SPM_MODEL
+from benchmarks.recipes import COLUMNS
+
+_NO_SLOWER = {FIRST: 1}
+_LINES_A_FILE = 20
+_RANKS = 8
+
+
+def _prefixed(pair: dict[str, str]) -> dict[str, str]:
+    return {**pair, "src": "translate: " + pair["src"]}
+
+
+def _saving_state(batches: Any) -> Iterator[Any]:
+    iterator = iter(batches)
+    for batch in iterator:
+        iterator.get_state()
+        yield batch
+
+
+def _write_small_files(run: Run) -> None:
+    lines = run.lines(PAIRS)
+    for start in range(0, len(lines), _LINES_A_FILE):
+        text = "".join(f"{line}\n" for line in lines[start : start + _LINES_A_FILE])
+        (run.scratch / f"part-{start:09}.tsv").write_text(text, encoding="utf-8")
+
+
+def _ours(variation: str, run: Run) -> Result:
+    import sentencepiece  # noqa: F401  Imports are off the clock, on both sides.
+
+    import pipeline
+
+    run.start()
+    files = run.scratch / "part-*.tsv" if variation == "files" else run.path(PAIRS)
+    pairs = pipeline.read_tsv(files, COLUMNS, quoted=False)
+    pairs = pairs.map(_prefixed) if variation == "map" else pairs
+    ids = pairs.tokenize(pipeline.SentencePieceTokenizer(run.path(SPM_MODEL))).shuffle()
+    batches = ids.batch(1) if variation == "single" else recipes.packed_batches(run, ids)
+    outputs = partial(_saving_state if variation == "state" else iter, batches)
+    return run.passes(outputs, run.megabytes(PAIRS), later=False)
+
+
+def _grain(variation: str, run: Run) -> Result:
+    import grain
+    import sentencepiece
+
+    run.start()
+    model = sentencepiece.SentencePieceProcessor(run.path(SPM_MODEL), add_eos=True)
+    if variation == "files":
+        texts = (path.read_bytes().decode() for path in sorted(run.scratch.glob("part-*.tsv")))
+        lines = [line for text in texts for line in text.split("\n")[:-1]]
+    else:
+        lines = run.lines(PAIRS)
+    random.Random(0).shuffle(lines)
+
+    def tokenize(line: str) -> dict[str, np.ndarray]:
+        pair = dict(zip(COLUMNS, line.split("\t"), strict=True))
+        pair = _prefixed(pair) if variation == "map" else pair
+        return {name: np.array(model.encode(text), np.int32) for name, text in pair.items()}
+
+    ids = grain.MapDataset.source(lines).map(tokenize)
+    if variation == "single":
+        batches = recipes.grain_stream(ids).batch(1)
+    else:
+        fitting = ids.filter(lambda pair: max(map(len, pair.values())) <= run.length)
+        batches = recipes.grain_packed_batches(run, fitting)
+    outputs = partial(_saving_state if variation == "state" else iter, batches)
+    return run.passes(outputs, run.megabytes(PAIRS), later=False)
+
+
+def _pair_job(name: str, title: str, ours: Callable[[Run], Result] | None = None) -> Job:
+    job = Job(f"vary-{name}", title, "MB/s", [PAIRS, SPM_MODEL])
+    job.ours(ours or partial(_ours, name))
+    job.peer("Grain", "others", _NO_SLOWER)(partial(_grain, name))
+    return job
+
+
+def _command(run: Run) -> Result:
+    options = ["--tokenizer", run.path(SPM_MODEL), "--length", str(run.length), "--shuffle"]
+    options += ["--batch-size", str(run.batch_size), "--overlong", "drop"]
+    command = [sys.executable, "-m", "pipeline", "pack", run.path(PAIRS), *options]
+    run.start()
+    result = run.passes(
+        lambda: [subprocess.check_output(command)], run.megabytes(PAIRS), later=False
+    )
+    result.note = "ours includes starting Python and importing; Grain's does not"
+    return result
+
+
+_pair_job("map", "Packed batches, with a map on every example")
+_pair_job("state", "Packed batches, saving the state at every step")
+_pair_job("single", "Batches of one example")
+_pair_job("files", f"Packed batches from files of {_LINES_A_FILE} lines").prepare(
+    _write_small_files
+)
+_pair_job("command", "The command `pipeline pack`", _command)
+
+
+def _our_documents(length: int, run: Run) -> Result:
+    import sentencepiece  # noqa: F401
+
+    import pipeline
+
+    run.start()
+    tokenizer = pipeline.SentencePieceTokenizer(run.path(SPM_MODEL))
+    ids = pipeline.read_jsonl(run.path(DOCUMENTS), ["text"]).tokenize(tokenizer).shuffle()
+    batches = ids.pack({"text": length}, overlong="truncate").batch(4)
+    tokens = partial(recipes.batch_tokens, columns=["text"])
+    return run.passes(lambda: batches, run.megabytes(DOCUMENTS), tokens, later=False)
+
+
+def _grain_documents(length: int, run: Run) -> Result:
+    import grain
+    import sentencepiece
+
+    run.start()
+    model = sentencepiece.SentencePieceProcessor(run.path(SPM_MODEL), add_eos=True)
+    lines = run.lines(DOCUMENTS)
+    random.Random(0).shuffle(lines)
+    ids = grain.MapDataset.source(lines).map(
+        lambda line: {"text": np.array(model.encode(json.loads(line)["text"])[:length], np.int32)}
+    )
+    # Long documents spend their time in the tokenizer, where Grain's threads do help.
+    stream = ids.to_iter_dataset(grain.ReadOptions(num_threads=os.cpu_count()))
+    batches = grain.experimental.FirstFitPackIterDataset(
+        stream, length_struct={"text": length}, num_packing_bins=128
+    ).batch(4)
+    tokens = partial(recipes.batch_tokens, columns=["text"])
+    return run.passes(lambda: batches, run.megabytes(DOCUMENTS), tokens, later=False)
+
+
+for _length in (8192, 131_072):
+    _job = Job(
+        f"documents-{_length}",
+        f"Documents to packed rows of {_length:,}",
+        "MB/s",
+        [DOCUMENTS, SPM_MODEL],
+    )
+    _job.ours(partial(_our_documents, _length))
+    _job.peer("Grain", "others", _NO_SLOWER)(partial(_grain_documents, _length))
+
+
+# The yardstick here is our own figure for all the ranks' batches.
+rank = Job(
+    "one-rank",
+    f"One of {_RANKS} ranks, from a snapshot",
+    "ms",
+    [PAIRS, SPM_MODEL],
+    lower_is_better=True,
+)
+
+
+@rank.prepare
+def write_snapshot(run: Run) -> None:
+    import pipeline
+
+    tokenizer = pipeline.SentencePieceTokenizer(run.path(SPM_MODEL))
+    ids = pipeline.read_tsv(run.path(PAIRS), COLUMNS).tokenize(tokenizer)
+    ids.snapshot(run.scratch / "ids").build(progress=False)
+
+
+def _from_snapshot(ranks: int, run: Run) -> Result:
+    import pipeline
+
+    ids = pipeline.read_snapshot(run.scratch / "ids").shuffle()
+    packed = recipes.packed_batches(run, ids)
+    jobs = {
+        "packed": packed,
+        "bucketed": ids.bucket(max_tokens=run.length * run.batch_size, overlong="drop"),
+        "packed, as T5X inputs": packed.map(pipeline.t5x_inputs),
+    }
+    figures = {}
+    for name, batches in jobs.items():
+        own = batches.shard(ranks, 0) if ranks > 1 else batches
+        run.start()
+        figures[name] = 1000 / run.passes(own.__iter__, 1).figures[LATER]
+    return Result(figures)
+
+
+rank.ours(partial(_from_snapshot, _RANKS))
+rank.peer(
+    "pipeline, the whole job", targets={"packed": 3, "bucketed": 3, "packed, as T5X inputs": 3}
+)(partial(_from_snapshot, 1))
