@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,14 @@ from pipeline.engine.stage import Kinds
 from pipeline.engine.table import Columns
 from pipeline.engine.values import Column
 from pipeline.sources.bad_records import BadLine, shown
-from pipeline.sources.headers import SEPARATORS, Head, Layout, TableOptions, wrong_separator
+from pipeline.sources.headers import (
+    SEPARATORS,
+    Head,
+    Layout,
+    TableOptions,
+    starts_with_plain_records,
+    wrong_separator,
+)
 from pipeline.sources.line_blocks import CR_ONLY
 from pipeline.sources.lines import LineFormat
 from pipeline.sources.numbers import parse_numbers
@@ -49,6 +57,13 @@ class Delimited(LineFormat):
         if layout.names != self.columns:
             layout = top.layout_like(layout, self.columns)
         return replace(self, layout=layout), start
+
+    def for_start(self, start: bytes) -> Delimited | None:
+        return self._plain if starts_with_plain_records(start, self.options) else None
+
+    @cached_property
+    def _plain(self) -> Delimited:
+        return replace(self, layout=Layout.in_order(self.columns, self.options.separator or ""))
 
     @property
     def record_ends(self) -> Callable[[bytes, np.ndarray], np.ndarray] | None:
@@ -112,10 +127,13 @@ class Delimited(LineFormat):
         wrong = widths < layout.used
         if not self.options.extra_fields:
             wrong |= widths > layout.width
-            for place in range(layout.used, layout.width):
-                rows = np.flatnonzero((widths > place) & ~wrong)
-                starts, stops = self._span(lines[rows], marks, first[rows], place)
-                wrong[rows] = starts < stops
+            if len(rows := np.flatnonzero((widths > layout.used) & ~wrong)):
+                starts = marks[first[rows] + layout.used - 1] if layout.used else lines.starts[rows]
+                sizes = (lines.starts + lines.lengths)[rows] - starts
+                filled = np.flatnonzero(sizes != widths[rows] - layout.used)
+                empty = (layout.separator + ' "' * bool(self.options.quoted)).encode()
+                rests = Bytes.from_spans(lines.buffer, starts[filled], sizes[filled])
+                wrong[rows[filled]] = [bool(rest.strip(empty)) for rest in rests]
         if len(bad := np.flatnonzero(wrong)):
             raise BadLine(bad, self._width_fault(lines[bad[0]], int(widths[bad[0]])))
 

@@ -2,10 +2,11 @@
 
 import csv
 import re
+from codecs import BOM_UTF8
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import compress, islice
 from typing import NamedTuple
 
 from pipeline.errors import DataError
@@ -14,8 +15,9 @@ from pipeline.sources.line_blocks import CR_ONLY, HEAD_LINES
 
 SEPARATORS = ",;\t|"
 
-_HEAD_ROWS, _HEAD_BYTES = 100, 256 << 10
+_HEAD_ROWS, _HEAD_BYTES = 100, 32 << 10
 _TITLE_ROWS = 20
+_ENOUGH_QUOTED = 3  # Fields that show quoting. Natural text has one now and then.
 _LONE_CR = "\udc0d"  # No decoded text holds it.
 _EXCEL_HINT = re.compile(r'"?sep=([!#-~\t])"?\s*')
 _QUOTED = re.compile(r'"[^"]*(?:""[^"]*)*"')
@@ -44,6 +46,10 @@ class Layout:
     separator: str
     padded: bool = False  # A space follows each separator.
     has_header: bool = False
+
+    @classmethod
+    def in_order(cls, names: tuple[str, ...], separator: str) -> "Layout":
+        return cls(names, tuple(range(len(names))), len(names), len(names), separator)
 
 
 class Row(NamedTuple):
@@ -123,7 +129,7 @@ class Head:
         in_quotes = any(row.fields) and all(map(_QUOTED.fullmatch, filter(None, row.fields)))
         bare = row._replace(fields=[field[in_quotes : -in_quotes or None] for field in row.fields])
         is_header = self.options.columns is None or self.options.header or self._is_header(bare)
-        return bool(is_header and (in_quotes or self._quoted_field()))
+        return bool(is_header and (in_quotes or self._quoted_field(1)))
 
     def layout(self) -> tuple[Layout, int]:
         """The layout, and the bytes before the first record."""
@@ -131,8 +137,7 @@ class Head:
         if not self.rows:
             if options.header or not names or (options.quoted and options.header is None):
                 self._check_is_blank()
-            count = len(names)
-            return Layout(names, tuple(range(count)), count, count, self.separator), self._start
+            return Layout.in_order(names, self.separator), self._start
         if options.quoted is None:
             self._check_is_not_quoted()
         if options.header is False or not (options.header or self._has_header()):
@@ -140,14 +145,13 @@ class Head:
             width = len(fields) if _filled(fields) <= count <= len(fields) else count
             if any(len(row.fields) != width for row in self.rows):
                 width = count
-            return Layout(names, tuple(range(count)), width, count, self.separator), self._start
+            return replace(Layout.in_order(names, self.separator), width=width), self._start
         return self._from_header(self.rows[0]), self.rows[0].end
 
     def layout_like(self, layout: Layout, names: tuple[str, ...]) -> Layout:
         """The layout with the first file's `names`, which this file may have in another order."""
         if not self.rows:
-            count = len(names)
-            return Layout(names, tuple(range(count)), count, count, self.separator)
+            return Layout.in_order(names, self.separator)
         places = _places(names, layout.names)
         if None in places or len(names) != len(layout.names):
             raise self._fault(
@@ -243,22 +247,37 @@ class Head:
             if all(other in row.fields[0] for row in self.rows):
                 raise self._fault(self.rows[0], wrong_separator(self.separator, other))
 
-    def _quoted_field(self) -> str | None:
+    def _quoted_field(self, least: int) -> str | None:
         """Natural text is full of quotes, but not only of those that a spreadsheet would write."""
         fields = [field for row in self.rows for field in row.fields if field]
         quoted = [field for field in fields if '"' in field]
-        escaped = any(re.search(r'\w""|""\w', field) for field in quoted)
+        escaped = sum(bool(re.search(r'\w""|""\w', field)) for field in quoted) >= least
         everywhere = len(quoted) == len(fields) > 2 and len(self.rows[0].fields) > 1
         shows = (escaped or everywhere) and all(map(_QUOTED.fullmatch, quoted))
         return quoted[0] if shows else None
 
     def _check_is_not_quoted(self) -> None:
-        if field := self._quoted_field():
+        if field := self._quoted_field(_ENOUGH_QUOTED):
             raise self._fault(
                 next(row for row in self.rows if field in row.fields),
                 f"fields such as {shown(field)} look quoted, as spreadsheets save them. Pass"
                 " quoted=True to remove the quoting, or quoted=False if it is part of the text",
             )
+
+
+def starts_with_plain_records(start: bytes, options: TableOptions) -> bool:
+    """Whether these first bytes hold nothing that `Head` would act on, which is quicker to see."""
+    if not (options.columns and options.separator) or options.quoted or options.header:
+        return False
+    first, name = start[: max(0, start.find(b"\n"))], options.columns[0].strip().lower()
+    return bool(
+        not options.skip_lines
+        and first.removeprefix(BOM_UTF8).rpartition(options.separator.encode())[2].strip()
+        and not first.startswith((b'"', BOM_UTF8 + b'"'))
+        and b'""' not in start
+        and name.isascii()
+        and name.encode() not in start.lower()
+    )
 
 
 def wrong_separator(expected: str, found: str) -> str:
@@ -275,7 +294,7 @@ def _some_lines(lines: Iterator[bytes]) -> list[bytes]:
         for line in lines:
             taken.append(line)
             size, filled = size + len(line), filled + bool(line.strip())
-            if filled >= _HEAD_ROWS or (filled and size > _HEAD_BYTES):
+            if filled >= _HEAD_ROWS or (filled > 1 and size > _HEAD_BYTES):
                 break
     except DataError:
         if not filled:  # Otherwise the reader meets it in its turn.
@@ -296,4 +315,4 @@ def _places(names: Sequence[str], fields: Sequence[str]) -> list[int | None]:
 
 def _filled(fields: Sequence[str]) -> int:
     """The number of fields up to the last that is not empty."""
-    return next((at for at in range(len(fields), 0, -1) if fields[at - 1].strip()), 0)
+    return max(compress(range(1, len(fields) + 1), map(str.strip, fields)), default=0)

@@ -29,6 +29,7 @@ _OTHER_FILES = {
     (b"PK\x03\x04",): "the file is a zip archive or a workbook, not text; unpack or export it",
     (b"PAR1\x15",): "the file is Parquet, not text; use read_parquet",
 }
+_OTHER_MARKS = sum(_OTHER_FILES, ())
 
 
 class LineBlock(NamedTuple):
@@ -54,7 +55,9 @@ def too_long(limit: int) -> str:
 
 def other_kind_of_file(start: bytes) -> str | None:
     """Why a file with these first bytes is not text, which no skipping of lines would mend."""
-    return next((cause for marks, cause in _OTHER_FILES.items() if start.startswith(marks)), None)
+    if not start.startswith(_OTHER_MARKS):
+        return None
+    return next(cause for marks, cause in _OTHER_FILES.items() if start.startswith(marks))
 
 
 def has_cr_line_ends(only_line: bytes) -> bool:
@@ -84,7 +87,8 @@ def _is_valid_utf8(buffer: np.ndarray) -> bool:
     # not, each with the group after it, give the same verdict.
     size = len(buffer) // 8 * 8
     groups = buffer[:size].view(np.uint64)
-    kept = (groups & np.uint64(0x8080808080808080)).astype(bool)
+    kept = np.empty(len(groups), bool)
+    np.bitwise_and(groups, np.uint64(0x8080808080808080), out=kept, casting="unsafe")
     kept[1:] |= kept[:-1].copy()
     if np.count_nonzero(kept) < len(kept) // 2:
         buffer = np.append(groups.take(np.flatnonzero(kept)).view(np.uint8), buffer[size:])

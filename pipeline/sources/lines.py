@@ -38,6 +38,7 @@ from pipeline.sources.streams import MAX_RECORD_BYTES, compression_of, is_utf8
 
 __all__ = ["MAX_RECORD_BYTES", "BadLine", "LineFormat", "is_seekable", "read_lines"]
 
+_START_BYTES = 8 << 10
 _MAX_COUNTED_BYTES = 1 << 30  # Further into a file, an error gives the offset and not the line.
 
 
@@ -57,6 +58,13 @@ class LineFormat(ABC):
     def for_file(self, path: str, head: Iterator[bytes]) -> tuple[LineFormat, int]:
         """The format of one file, and the size of the lines in `head` that are not records."""
         return self, 0
+
+    def for_start(self, start: bytes) -> LineFormat | None:
+        """The format of a file with these first bytes, if they plainly start with a record.
+
+        It spares `for_file` and its second opening of the file, which tell on small files.
+        """
+        return None
 
     @property
     def record_ends(self) -> Callable[[bytes, np.ndarray], np.ndarray] | None:
@@ -97,17 +105,10 @@ class _Lines(Source):
     def kinds(self) -> Kinds | None:
         return self.format.kinds
 
-    @cached_property
-    def _layouts(self) -> dict[int, tuple[LineFormat, int]]:
-        return {}
-
     def _layout(self, number: int) -> tuple[LineFormat, int]:
-        """`LineFormat.for_file`, found when the file is first read."""
-        if number not in self._layouts:
-            file = self.files[number]
-            with closing(first_lines(file, self.encoding, self.max_record_bytes)) as head:
-                self._layouts[number] = self.format.for_file(file.path, head)
-        return self._layouts[number]
+        file = self.files[number]
+        with closing(first_lines(file, self.encoding, self.max_record_bytes)) as head:
+            return self.format.for_file(file.path, head)
 
     def _parse(self, format: LineFormat, lines: Text, keys: np.ndarray) -> Piece:
         def parse(rows: Index) -> tuple[Columns, Counts]:
@@ -154,6 +155,18 @@ class SeekableLines(_Lines, SeekableSource):
         return np.searchsorted(self._first_chunks, chunks, "right") - 1
 
     def read(self, chunks: np.ndarray) -> Piece:
+        order = np.argsort(chunks)
+        rising = chunks[order]
+        if 4 * np.count_nonzero(np.diff(rising) != 1) < np.count_nonzero(np.diff(chunks) != 1) - 8:
+            # A shuffle of small files asks for all their tiny chunks. Read in order, they join up.
+            piece = self._read(rising)
+            if not piece.error:
+                asked = order[np.searchsorted(rising, piece.table.keys[:, CHUNK])]
+                table = piece.table.take(np.argsort(asked, kind="stable"))
+                return piece._replace(table=Columns(table.columns, table.keys))
+        return self._read(chunks)
+
+    def _read(self, chunks: np.ndarray) -> Piece:
         ranges = self._read_ranges(chunks)
         failed = next((i for i, each in enumerate(ranges) if each.error), len(ranges) - 1)
         filled = (each for each in ranges[: failed + 1] if each.data)
@@ -190,18 +203,19 @@ class SeekableLines(_Lines, SeekableSource):
         return ranges
 
     @cached_property
-    def _first_records(self) -> dict[int, int]:
+    def _first_records(self) -> dict[int, tuple[LineFormat, int]]:
         return {}
 
     def _first_record(self, stream: IO[bytes], number: int) -> tuple[LineFormat, int]:
         """The file's format, and the offset after its byte-order mark and its header."""
-        format, skipped = self._layout(number)
         if number not in self._first_records:
-            start = stream.read(8)
-            if cause := other_kind_of_file(start):
+            if cause := other_kind_of_file(start := stream.read(_START_BYTES)):
                 raise DataError(f"{self.files[number].path}, line 1: {cause}")
-            self._first_records[number] = skipped + len(BOM_UTF8) * start.startswith(BOM_UTF8)
-        return format, self._first_records[number]
+            plain = self.format.for_start(start)
+            format, skipped = (plain, 0) if plain else self._layout(number)
+            mark = len(BOM_UTF8) * start.startswith(BOM_UTF8)
+            self._first_records[number] = format, mark + skipped
+        return self._first_records[number]
 
     def _fill(self, span: _Range, stream: IO[bytes], first_record: int) -> None:
         """Reads the lines that start in the range, and moves its `start` to the first of them."""

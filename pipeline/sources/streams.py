@@ -5,11 +5,11 @@ junk after a bz2 or xz stream, or a zstd frame that is cut short.
 """
 
 import codecs
+import os
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
 from itertools import chain
-from pathlib import PurePath
 from typing import Any
 
 from pipeline.engine.checks import one_of
@@ -35,7 +35,7 @@ codecs.register_error(_MARK, lambda error: ("\udcff", error.end))
 
 
 def compression_of(path: str) -> str | None:
-    return SUFFIXES.get(PurePath(path).suffix.lower())
+    return SUFFIXES.get(os.path.splitext(path)[1].lower())
 
 
 def is_utf8(encoding: str) -> bool:

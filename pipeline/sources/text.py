@@ -21,10 +21,3 @@ class PlainText(LineFormat):
 
     def parse(self, lines: Text, keys: np.ndarray) -> tuple[Columns, Counts]:
         return Columns({"text": lines}, keys), {}
-
-
-def TabSeparated(columns: tuple[str, ...], dtypes: dict[str, str], header: bool) -> LineFormat:
-    from pipeline.sources.delimited import Delimited
-    from pipeline.sources.headers import TableOptions
-
-    return Delimited("read_tsv", TableOptions(columns, "\t", False, header), columns, dtypes)

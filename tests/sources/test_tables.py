@@ -108,10 +108,11 @@ def test_quotes_are_text_in_a_tsv_unless_a_spreadsheet_wrote_them(table):
     text = "".join("\t".join(row) + "\n" for row in natural)
     assert rows_of(read_tsv(table(text), PAIR)) == natural
     exported = '"say ""x"""\tb\n'
+    assert rows_of(read_tsv(table(exported), PAIR)) == [['"say ""x"""', "b"]]
     assert rows_of(read_tsv(table("src\ttgt\n" + exported), PAIR)) == [['say "x"', "b"]]
-    assert "quoted=True" in rows_and_error(read_tsv(table(exported), PAIR))[1]
+    assert "quoted=True" in rows_and_error(read_tsv(table(exported * 3), PAIR))[1]
     assert rows_of(read_tsv(table(exported), PAIR, quoted=True)) == [['say "x"', "b"]]
-    assert rows_of(read_tsv(table(exported), PAIR, quoted=False)) == [['"say ""x"""', "b"]]
+    assert rows_of(read_tsv(table(exported * 3), PAIR, quoted=False))[2] == ['"say ""x"""', "b"]
 
 
 @pytest.mark.parametrize(

@@ -85,6 +85,20 @@ def test_streams_are_interleaved_by_a_shuffle_and_resume(tmp_path, monkeypatch):
         list(read_text(tmp_path / "0.gz").shuffle(buffer_size=6))
 
 
+def test_small_files_are_shuffled_alike_in_blocks_of_any_size(tmp_path, monkeypatch):
+    files = [write_lines(tmp_path / str(i), range(i * 900, i * 900 + 900)) for i in range(3)]
+    shuffled = read_text(files).shuffle(buffer_size=500)
+    in_one_block = column(shuffled, "text")
+    monkeypatch.setattr("pipeline.sources.lines.BLOCK_BYTES", 64)
+    assert column(shuffled, "text") == in_one_block
+
+
+def test_each_pass_over_small_files_draws_anew(tmp_path):
+    lines = read_text(write_lines(tmp_path / "a", range(900)))
+    draws = lines.map(lambda _, rng: {"x": rng.random()}, seed=0).shuffle().repeat(2)
+    assert len(set(column(draws, "x"))) == 1800
+
+
 def test_patterns(tmp_path):
     shards = [write_lines(tmp_path / f"t-0000{i}-of-00003.txt", [i]) for i in range(3)]
     for pattern in ("t@3.txt", "t@*.txt", "t-*"):
