@@ -14,9 +14,10 @@ from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(
-    include=["pipeline.records", "pipeline.sources.streams", "records"]
-):
+from pipeline import DataError, Dataset, from_arrays
+
+# The engine is imported above, so that only the parsers are instrumented.
+with atheris.instrument_imports(include=["pipeline", "records"]):
     from records import reference
 
     import pipeline.records.framing
@@ -24,15 +25,7 @@ with atheris.instrument_imports(
     import pipeline.records.tfrecord
     import pipeline.records.varints
     import pipeline.records.wire
-    from pipeline import (
-        DataError,
-        Dataset,
-        FixedLenFeature,
-        FixedLenSequenceFeature,
-        VarLenFeature,
-        from_arrays,
-        read_tfrecord,
-    )
+    from pipeline import FixedLenFeature, FixedLenSequenceFeature, VarLenFeature, read_tfrecord
     from pipeline.records.example import Examples, ReadingSpec
     from pipeline.records.inference import first_records, infer_spec
     from pipeline.records.sentence_pairs import SentencePairs
