@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import chain, pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -12,11 +12,9 @@ from pipeline.snapshot.objects import pack_objects, raw_bytes, unpack_objects
 INT64 = np.dtype("<i8")
 
 
-class Encoded(NamedTuple):
-    """One block's part of an array. Integers have a section for each byte, the lowest first."""
-
-    base: int  # Added to every integer.
-    sections: Sequence[Any]
+# One block's part of an array: what to add to every integer, and the planes. Integers have a
+# plane for each byte that they need, the lowest first. Anything else is one plane.
+Encoded = tuple[int, list[Any]]
 
 
 def is_narrowed(dtype: np.dtype) -> bool:
@@ -27,11 +25,11 @@ def encode_array(flat: np.ndarray, borders: np.ndarray) -> list[Encoded]:
     """The parts of a vector between each two `borders`."""
     spans = list(pairwise(borders.tolist()))
     if flat.dtype.hasobject:
-        return [Encoded(0, [pack_objects(flat[start:stop].tolist())]) for start, stop in spans]
+        return [(0, [pack_objects(flat[start:stop].tolist())]) for start, stop in spans]
     if not is_narrowed(flat.dtype):
-        return [Encoded(0, [raw_bytes(flat[start:stop]).data]) for start, stop in spans]
+        return [(0, [raw_bytes(flat[start:stop]).data]) for start, stop in spans]
     base, planes = _byte_planes(flat)
-    return [Encoded(base, [plane[start:stop] for plane in planes]) for start, stop in spans]
+    return [(base, [plane[start:stop] for plane in planes]) for start, stop in spans]
 
 
 def _byte_planes(integers: np.ndarray) -> tuple[int, list[memoryview]]:
@@ -42,35 +40,35 @@ def _byte_planes(integers: np.ndarray) -> tuple[int, list[memoryview]]:
         base = int(native.min())
         unsigned = unsigned + unsigned.dtype.type(-base)
         largest = int(unsigned.max())
-    rest = unsigned.astype(np.min_scalar_type(largest), copy=False)
+    rest = unsigned.astype(np.min_scalar_type(largest))
     planes = [rest.astype(np.uint8).data]
-    for shift in range(8, largest.bit_length(), 8):
-        planes.append((rest >> rest.dtype.type(shift)).astype(np.uint8).data)
+    for _ in range(8, largest.bit_length(), 8):
+        rest >>= rest.dtype.type(8)
+        planes.append(rest.astype(np.uint8).data)
     return base, planes
 
 
 def decode_array(dtype: np.dtype, parts: Sequence[Encoded]) -> np.ndarray:
     """The parts end to end, in a new, writable vector."""
+    bases, planes = zip(*parts, strict=True)
     if dtype.hasobject:
-        values = chain.from_iterable(unpack_objects(part.sections[0]) for part in parts)
-        return object_column(values).astype(dtype, copy=False)
+        objects = chain.from_iterable(unpack_objects(own[0]) for own in planes)
+        return object_column(objects).astype(dtype, copy=False)
     if not is_narrowed(dtype):
-        return np.frombuffer(bytearray().join([part.sections[0] for part in parts]), dtype)
-    width = max(len(part.sections) for part in parts)
+        return np.frombuffer(bytearray().join([own[0] for own in planes]), dtype)
+    width = max(map(len, planes))
     narrow = np.min_scalar_type(256**width - 1)
-    values = _plane(parts, width - 1).astype(narrow, copy=False)
+    values = _plane(planes, width - 1).astype(narrow, copy=False)
     for byte in reversed(range(width - 1)):
         values <<= narrow.type(8)
-        values |= _plane(parts, byte)
-    values = values.astype(dtype)
-    if any(part.base for part in parts):
-        start = 0
-        for base, sections in parts:
-            values[start : start + len(sections[0])] += dtype.type(base)
-            start += len(sections[0])
+        values |= _plane(planes, byte)
+    values, start = values.astype(dtype), 0
+    for base, own in parts if any(bases) else ():
+        values[start : start + len(own[0])] += dtype.type(base)
+        start += len(own[0])
     return values
 
 
-def _plane(parts: Sequence[Encoded], byte: int) -> np.ndarray:
-    pieces = [own[byte] if byte < len(own) else bytes(len(own[0])) for _, own in parts]
+def _plane(planes: Sequence[list[Any]], byte: int) -> np.ndarray:
+    pieces = [own[byte] if byte < len(own) else bytes(len(own[0])) for own in planes]
     return np.frombuffer(b"".join(pieces), np.uint8)

@@ -1,8 +1,9 @@
 """The stored block: some whole rows of every column, as docs/snapshot-format.md specifies."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import groupby, pairwise
+from itertools import groupby, pairwise, zip_longest
 from math import prod
+from operator import itemgetter
 from typing import Any
 
 import msgpack
@@ -41,11 +42,17 @@ def encode_blocks(
     compress, packed, blocks = compressor(compression, not only_ids), msgpack.packb(layouts), []
     for number, (start, stop) in enumerate(pairwise(borders.tolist())):
         parts = [array[number] for array in arrays]
-        sizes = [[base, len(sections), len(sections[0])] for base, sections in parts]
+        sizes = [[base, len(planes), len(planes[0])] for base, planes in parts]
         header = msgpack.packb([stop - start, packed, sizes])
-        sections = [section for part in parts for section in part.sections]
-        blocks.append(compress([len(header).to_bytes(4, "little") + header, *sections]))
+        blocks.append(compress(_sections(header, parts)))
     return layouts, blocks
+
+
+def _sections(header: bytes, parts: Sequence[Encoded]) -> list[bytes]:
+    """Every array's first plane, then every second one, and so on: like bytes lie together."""
+    levels = zip_longest(*(planes for _, planes in parts), fillvalue=b"")
+    first = [len(header).to_bytes(4, "little"), header, *next(levels, ())]
+    return [b"".join(level) for level in (first, *levels)]
 
 
 def _flatten(column: Column) -> tuple[str, np.dtype, list[Any], list[Any]]:
@@ -78,7 +85,7 @@ def _holds_arrays(column: np.ndarray) -> bool:
 
 def decode_blocks(payloads: Sequence[Any]) -> Iterator[tuple[int, dict[str, Column]]]:
     """The number of rows and the columns of each run of uncompressed blocks of one layout."""
-    for packed, run in groupby(map(_parse, payloads), lambda block: block[1]):
+    for packed, run in groupby(map(_parse, payloads), itemgetter(1)):
         counts, _, parts = zip(*run, strict=True)
         rows, arrays = sum(counts), zip(*parts, strict=True)
         layouts = msgpack.unpackb(packed)
@@ -89,12 +96,14 @@ def _parse(payload: Any) -> tuple[int, bytes, list[Encoded]]:
     view = memoryview(payload)
     at = 4 + int.from_bytes(view[:4], "little")
     rows, packed, sizes = msgpack.unpackb(view[4:at])
-    parts = []
-    for base, count, size in sizes:
-        parts.append(
-            Encoded(base, [view[at + i * size : at + (i + 1) * size] for i in range(count)])
-        )
-        at += count * size
+    parts: list[Encoded] = [(base, []) for base, _, _ in sizes]
+    level, waiting = 0, list(zip(parts, sizes, strict=True))
+    while waiting:
+        for (_, planes), (_, _, size) in waiting:
+            planes.append(view[at : at + size])
+            at += size
+        level += 1
+        waiting = [entry for entry in waiting if entry[1][1] > level]
     return rows, packed, parts
 
 

@@ -30,7 +30,7 @@ def current(
         try:
             manifest = store.load()
         except DataError:
-            if store.fingerprint == latest or latest not in (s.fingerprint for s in stores):
+            if store.fingerprint == latest or all(s.fingerprint != latest for s in stores):
                 raise
             continue
         if manifest and snapshot_name in (None, manifest.about["name"]):

@@ -26,11 +26,10 @@ def installed_as(module_name: object) -> str | None:
         from importlib.util import find_spec
 
         spec = find_spec(top) if top.isidentifier() else None
-        file = spec and (spec.origin or next(iter(spec.submodule_search_locations or ()), None))
+        places = [spec.origin, *(spec.submodule_search_locations or ())] if spec else []
     else:
-        file = getattr(module, "__file__", None) or next(
-            iter(getattr(module, "__path__", ())), None
-        )
+        places = [getattr(module, "__file__", None), *vars(module).get("__path__", ())]
+    file = next(filter(None, places), None)
     if file and {"site-packages", "dist-packages"} & set(file.split(os.sep)):
         return f"{top} {_version(top) or stamp_of(file)}"
     if file in (None, "built-in", "frozen"):

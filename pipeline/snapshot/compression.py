@@ -43,11 +43,11 @@ def _zstd_compressor(repetitive: bool) -> Compress:
 
     def compress(sections: Sequence[Any]) -> bytes:
         frame, parts = context.compressobj(sum(map(len, sections))), []
-        for section in sections:
+        for section in sections[:-1]:
             parts.append(frame.compress(section))
             if len(section) >= _OWN_TABLE_BYTES:  # Low and high bytes have unlike statistics.
                 parts.append(frame.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK))
-        return b"".join([*parts, frame.flush()])
+        return b"".join([*parts, frame.compress(sections[-1]), frame.flush()])
 
     return compress
 

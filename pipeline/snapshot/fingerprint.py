@@ -35,7 +35,8 @@ from pipeline.snapshot.objects import raw_bytes
 from pipeline.sources.files import File, Files
 from pipeline.tokenizers.base import Tokenizer
 
-_PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, range, type(...)})
+_PLAIN = frozenset({type(None), bool, int, float, complex, str, range, type(...)})
+_REACHES_FILES = frozenset({"open", "listdir", "scandir", "walk", "glob", "iglob", "path", "Path"})
 _RUNS_UNSEEN_CODE = frozenset({"eval", "exec", "globals", "__import__"})
 # Python's own bookkeeping in a class, which changes with the line number or with use.
 _NOT_BEHAVIOUR = frozenset(
@@ -43,8 +44,9 @@ _NOT_BEHAVIOUR = frozenset(
     " __annotate__ __annotate_func__ __annotations_cache__ __dataclass_fields__"
     " __dataclass_params__ __orig_bases__ __parameters__ __type_params__ _abc_impl".split()
 )
-_MOST_STRINGS = 64  # In a larger collection, strings are data and not the names of things.
+_MOST_STRINGS = 64  # A larger collection is taken for data, unless it starts with a path.
 _LONGEST_NAME = 1024
+_MADE_AT_RUN_TIME = 1 << 9  # Py_TPFLAGS_HEAPTYPE
 
 
 class Fingerprint:
@@ -57,7 +59,7 @@ class Fingerprint:
         self._hash = xxh3_128(f"{sys.implementation.name} {sys.version_info[:2]}".encode())
         self._seen: dict[int, tuple[int, object]] = {}
         self._trail: list[str] = []
-        self._in_code = self._reads_environment = False
+        self._in_code = self._reads_environment = self._reaches_files = False
 
     def hexdigest(self) -> str:
         digest = self._hash.copy()
@@ -65,6 +67,13 @@ class Fingerprint:
             used = [(name, os.environ[name]) for name in sorted(self.strings & os.environ.keys())]
             digest.update(ascii(used).encode())
         return digest.hexdigest()
+
+    def possible_paths(self) -> set[str]:
+        """Strings that may name what the code reads. In code that reaches for files, a bare
+        word may be a folder's name; elsewhere it is likelier a column's."""
+        if not self._reaches_files:
+            return self.strings
+        return {os.path.join(os.curdir, os.path.expanduser(each)) for each in self.strings}
 
     def add(self, value: Any, label: str | None = None) -> None:
         self._trail.append(label or "")
@@ -88,6 +97,9 @@ class Fingerprint:
         kind = type(value)
         if kind in _PLAIN:
             self._add_plain([value])
+        elif kind is bytes:
+            self._note("bytes", len(value))
+            self._hash.update(value)
         elif kind is tuple:
             self._add_items("tuple", value)
         elif kind is frozenset:
@@ -134,7 +146,7 @@ class Fingerprint:
 
     def _add_plain(self, values: Any) -> None:
         self._note(*values)
-        if self._in_code and len(values) <= _MOST_STRINGS:
+        if self._in_code and (len(values) <= _MOST_STRINGS or os.path.exists(str(values[0]))):
             self.strings.update(v for v in values if type(v) is str and len(v) <= _LONGEST_NAME)
 
     def _add_items(self, tag: str, items: Any) -> None:
@@ -213,6 +225,7 @@ class Fingerprint:
         self._in_code = in_code
 
     def _add_global(self, scope: Mapping[str, Any], chain: tuple[str, ...], label: str) -> None:
+        self._reaches_files |= not _REACHES_FILES.isdisjoint(chain)
         if chain[0] not in scope:
             if chain[0] in _RUNS_UNSEEN_CODE:
                 self._give_up(f"the use of {chain[0]}() by {label.partition(' > ')[0]}")
@@ -262,11 +275,11 @@ class Fingerprint:
         package = installed_as(kind.__module__)
         self._note("class", package, package and kind.__module__, kind.__qualname__)
         # A class made by `type(...)` inside a library bears that library's name.
-        if package and _is_importable(kind):
+        if package and (_is_importable(kind) or not kind.__flags__ & _MADE_AT_RUN_TIME):
             return
         self._add((type(kind), kind.__bases__))
         for name, value in list(vars(kind).items()):
-            if name not in _NOT_BEHAVIOUR and (not package or type(value) is FunctionType):
+            if name not in _NOT_BEHAVIOUR:
                 self._note(name)
                 self.add(value, f"{kind.__qualname__}.{name}")
 

@@ -9,12 +9,16 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from time import perf_counter
 from typing import Any
 
 from pipeline.snapshot.options import pinned
 from pipeline.sources.files import PathLike, filesystem, is_url
 
-ReadRange = Callable[[int, int], bytes]  # From an offset and a size. It may run on any thread.
+_SYNC_BYTES, _QUICK_SYNC_SECONDS = 1 << 20, 0.01
+
+# The bytes between each start and its stop. It may run on any thread.
+ReadRanges = Callable[[list[int], list[int]], list[bytes]]
 
 
 def folder_at(path: PathLike) -> Folder:
@@ -68,19 +72,14 @@ class Folder:
         with open(self.path_of(name), "rb") as file:
             return file.read()
 
-    def range_reader(self, name: str) -> ReadRange:
+    def range_reader(self, name: str) -> ReadRanges:
         """It holds the file open for as long as it lives, so a rewrite cannot disturb it."""
         descriptor = os.open(self.path_of(name), os.O_RDONLY)
 
-        def read(start: int, size: int) -> bytes:
-            data = os.pread(descriptor, size, start)
-            while len(data) < size and (
-                more := os.pread(descriptor, size - len(data), start + len(data))
-            ):
-                data += more
-            return data
+        def read(starts: list[int], stops: list[int]) -> list[bytes]:
+            return [_read_range(descriptor, *span) for span in zip(starts, stops, strict=True)]
 
-        weakref.finalize(read, os.close, descriptor).atexit = False  # type: ignore[misc]
+        weakref.finalize(read, os.close, descriptor).atexit = False
         return read
 
     def create(self, name: str) -> NewFile:
@@ -124,24 +123,36 @@ class Folder:
             os.rmdir(self.path)
 
 
+def _read_range(descriptor: int, start: int, stop: int) -> bytes:
+    data = b""
+    while more := os.pread(descriptor, stop - start - len(data), start + len(data)):
+        if len(data := data + more) == stop - start:
+            break
+    return data
+
+
 class NewFile:
     """A file being written on a disk."""
 
     def __init__(self, path: str) -> None:
         self.path, self.size = path, 0
+        self._synced, self._syncs_quickly = 0, True
         with explaining_full_disk(path):
             # Unbuffered, so that a forked child has nothing to flush into it.
             self._file: Any = open(path, "wb", buffering=0)  # noqa: SIM115
 
     def write(self, data: bytes) -> None:
-        start, rest = self.size, memoryview(data)
+        rest = memoryview(data)
         with explaining_full_disk(self.path):
             while rest:
                 rest = rest[self._file.write(rest) :]
-        self.size += len(data)
-        if hasattr(os, "posix_fadvise") and len(data) >= 1 << 18:
-            # Starts the disk on these pages now, so that `finish` has little to wait for.
-            os.posix_fadvise(self._file.fileno(), start, len(data), os.POSIX_FADV_DONTNEED)
+            self.size += len(data)
+            if self._syncs_quickly and self.size - self._synced >= _SYNC_BYTES:
+                # Waiting now, while other threads compress, leaves little for `finish`.
+                started = perf_counter()
+                os.fsync(self._file.fileno())
+                self._synced = self.size
+                self._syncs_quickly = perf_counter() - started < _QUICK_SYNC_SECONDS
 
     def finish(self, durable: bool = True) -> None:
         with explaining_full_disk(self.path), self._file:
@@ -182,9 +193,17 @@ class RemoteFolder(Folder):
     def read(self, name: str) -> bytes:
         return self._store.cat_file(self.path_of(name))
 
-    def range_reader(self, name: str) -> ReadRange:
+    def range_reader(self, name: str) -> ReadRanges:
         store, path = self._store, self.path_of(name)
-        return lambda start, size: store.cat_file(path, start=start, end=start + size)
+
+        def read(starts: list[int], stops: list[int]) -> list[bytes]:
+            parts = store.cat_ranges([path] * len(starts), starts, stops)  # All at once.
+            for part in parts:
+                if isinstance(part, Exception):
+                    raise part
+            return parts
+
+        return read
 
     def create(self, name: str) -> NewFile:
         return _Upload(self._store, self.path_of(name))

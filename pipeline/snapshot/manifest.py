@@ -115,4 +115,4 @@ class Manifest:
         return xxh3_64_hexdigest(self.first_rows.astype("<i8").tobytes(), self.value_bytes)
 
 
-REMEDY = 'write it again with mode="write", or remove it with `pipeline snapshot clean`'
+REMEDY = 'write it again with mode="write", or remove it with `pipeline snapshot clean --all`'

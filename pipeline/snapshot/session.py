@@ -139,6 +139,8 @@ class Session:
                 progress,
             )
         if changed := self._changed_input():
+            for receipt in self.store.receipts():  # Any part may have read the new content.
+                self.store.folder.remove(receipt)
             raise DataError(f"{changed}; run again")
         self._publish(manifest, claim)
 

@@ -11,7 +11,7 @@ from pipeline.engine.values import Column
 from pipeline.errors import DataError
 from pipeline.snapshot.blocks import decode_blocks
 from pipeline.snapshot.compression import decompressor
-from pipeline.snapshot.folders import Folder, ReadRange
+from pipeline.snapshot.folders import Folder, ReadRanges
 from pipeline.snapshot.manifest import REMEDY, Manifest
 from pipeline.snapshot.store import check_size
 
@@ -31,23 +31,35 @@ class ShardReader:
         return decode_blocks([decompress(block) for block in self.checked(numbers)])
 
     def checked(self, numbers: np.ndarray) -> Iterator[memoryview]:
-        """The blocks as they are stored. Neighbours are fetched in one go."""
-        manifest = self._manifest
-        shards = np.searchsorted(manifest.first_blocks, numbers, "right") - 1
-        origins = manifest.first_bytes[manifest.first_blocks[shards]]
-        starts = (manifest.first_bytes[numbers] - origins).tolist()
-        stops = (manifest.first_bytes[numbers + 1] - origins).tolist()
+        """The blocks as they are stored, in the order given."""
+        manifest, blocks = self._manifest, {}
+        ordered = np.sort(numbers)
+        shards = np.searchsorted(manifest.first_blocks, ordered, "right") - 1
+        for shard in dict.fromkeys(shards.tolist()):
+            own = ordered[shards == shard]
+            blocks.update(zip(own.tolist(), self._in_shard(shard, own), strict=True))
+        return map(blocks.__getitem__, numbers.tolist())
+
+    def _in_shard(self, shard: int, numbers: np.ndarray) -> Iterator[memoryview]:
+        manifest, name = self._manifest, self._manifest.shards[shard][0]
+        origin = manifest.first_bytes[manifest.first_blocks[shard]]
+        starts = (manifest.first_bytes[numbers] - origin).tolist()
+        stops = (manifest.first_bytes[numbers + 1] - origin).tolist()
         checksums = manifest.blocks["checksum"][numbers].tolist()
-        breaks = np.flatnonzero((np.diff(numbers) != 1) | (np.diff(shards) != 0)) + 1
-        for first, end in pairwise([0, *breaks.tolist(), len(numbers)]):
-            name, origin = manifest.shards[shards[first]][0], starts[first]
-            try:
-                data = memoryview(self._opened(name)(origin, stops[end - 1] - origin))
-            except FileNotFoundError:
-                check_size(self._folder, name, manifest.shard_sizes[name])
-                raise
+        # Neighbours are fetched as one range.
+        breaks = np.flatnonzero(np.diff(numbers) != 1) + 1
+        runs = list(pairwise([0, *breaks.tolist(), len(numbers)]))
+        try:
+            read = self._opened(name)
+            fetched = read(
+                [starts[first] for first, _ in runs], [stops[end - 1] for _, end in runs]
+            )
+        except FileNotFoundError:
+            check_size(self._folder, name, manifest.shard_sizes[name])
+            raise
+        for (first, end), data in zip(runs, map(memoryview, fetched), strict=True):
             for i in range(first, end):
-                block = data[starts[i] - origin : stops[i] - origin]
+                block = data[starts[i] - starts[first] : stops[i] - starts[first]]
                 if xxh3_64_intdigest(block) != checksums[i]:
                     raise DataError(
                         f"{self._folder.path_of(name)}: the block at byte {starts[i]} is cut or"
@@ -56,6 +68,6 @@ class ShardReader:
                 yield block
 
 
-def _open_shard(folder: Folder, manifest: Manifest, name: str) -> ReadRange:
+def _open_shard(folder: Folder, manifest: Manifest, name: str) -> ReadRanges:
     check_size(folder, name, manifest.shard_sizes[name])
     return folder.range_reader(name)

@@ -26,6 +26,16 @@ _GROUP_BYTES = 4 * BLOCK_BYTES  # Blocks decoded together. Part of the order of 
 _MOST_CHUNK_ROWS = 64
 
 
+class _Decoded(Columns):
+    """Rows in arrays that nothing else refers to, so the caller may have them without a copy."""
+
+    def owned(self) -> Columns:
+        return self.gather()
+
+    def gather(self) -> Columns:
+        return Columns(self.columns, self.keys)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Stored(Source):
     """A shuffle permutes the blocks, and then the chunks, a few rows each, within each group."""
@@ -110,9 +120,10 @@ class Stored(Source):
         return super().open(request, folded(position))
 
     def steps(self, request: Request, state: Any) -> Steps:
-        return self.read_from(request, Place(*state or ()), chunk_keys=True)
+        return self.read_from(request, Place(*state or ()), as_source=True)
 
-    def read_from(self, request: Request, place: Place, *, chunk_keys: bool) -> Steps:
+    def read_from(self, request: Request, place: Place, *, as_source: bool) -> Steps:
+        """Unless `as_source`, keys and counts are as on the pass that writes."""
         if request.shuffle_seed is not None:
             place = place.among(self.manifest.borders_digest)
         rows = self._rows_by_block(request.chunks)
@@ -128,7 +139,7 @@ class Stored(Source):
 
         def read(group: int) -> list[Columns]:
             blocks = order[group * size :][:size]
-            tables = list(self._tables(reader, blocks, chunk_keys))
+            tables = list(self._tables(reader, blocks, as_source))
             for table in tables:
                 table.keys[:, SALT] = request.epoch
             if request.shuffle_seed is None and request.chunks is None:
@@ -144,23 +155,25 @@ class Stored(Source):
             read, groups, "snapshot", threads=self.options.threads, share=share
         ):
             for table in tables:
-                if skip:
-                    table, skip = table.take(slice(skip, None)), max(0, skip - len(table))
-                due = _share_of(counts, place.row + len(table), total)
-                place = yield from place.deliver(table, place.owed(due))
-        yield from place.deliver(EMPTY, place.owed(counts, exactly=True))
+                due = _share_of(counts, place.row, len(table), total) if as_source else {}
+                if skip:  # The counts went with the rows skipped.
+                    table, skip, due = table.take(slice(skip, None)), max(0, skip - len(table)), {}
+                place = place.after(len(table))
+                yield Step(table, place, due)
+        if not place.ended:
+            yield Step(EMPTY, place._replace(ended=True), {} if as_source and total else counts)
 
     def _tables(
-        self, reader: ShardReader, blocks: np.ndarray, chunk_keys: bool
+        self, reader: ShardReader, blocks: np.ndarray, as_source: bool
     ) -> Iterator[Columns]:
         starts = self.manifest.first_rows[blocks]
         sizes = self.manifest.first_rows[blocks + 1] - starts
         keys, done = make_keys(0, span_indices(starts, sizes)), 0
-        if chunk_keys:
+        if as_source:
             within = span_indices(0, sizes) // self._chunk_rows
             keys[:, CHUNK] = np.repeat(self._first_chunks[blocks], sizes) + within
         for rows, columns in reader.decode(blocks):
-            yield Columns(columns, keys[done : done + rows])
+            yield _Decoded(columns, keys[done : done + rows])
             done += rows
 
     def _chosen_rows(self, blocks: np.ndarray, request: Request, group: int) -> np.ndarray:
@@ -179,18 +192,18 @@ class Stored(Source):
         return span_indices(starts[picks], lengths[picks])
 
     def slice(self, start: int, stop: int) -> Table:
-        return self.rows_between(start, stop, chunk_keys=True)
+        return self.rows_between(start, stop, as_source=True)
 
-    def rows_between(self, start: int, stop: int, *, chunk_keys: bool) -> Table:
+    def rows_between(self, start: int, stop: int, *, as_source: bool) -> Table:
         if start >= stop:
             return EMPTY
         first_rows = self.manifest.first_rows
         first, last = (np.searchsorted(first_rows, [start, stop - 1], "right") - 1).tolist()
         span, table = self._recent.get("blocks", (None, EMPTY))
-        if span != (first, last, chunk_keys):
+        if span != (first, last, as_source):
             reader = ShardReader(self.store.shards_read, self.manifest)
-            table = join_tables(list(self._tables(reader, np.arange(first, last + 1), chunk_keys)))
-            self._recent["blocks"] = (first, last, chunk_keys), table
+            table = join_tables(list(self._tables(reader, np.arange(first, last + 1), as_source)))
+            self._recent["blocks"] = (first, last, as_source), table
         return table.take(np.arange(start, stop) - first_rows[first])
 
     @cached_property
@@ -199,5 +212,6 @@ class Stored(Source):
         return {}
 
 
-def _share_of(counts: Counts, rows: int, total: int) -> Counts:
-    return {key: count * rows // total for key, count in counts.items()}
+def _share_of(counts: Counts, first: int, rows: int, total: int) -> Counts:
+    """The part of the counts that goes with some of the rows. The parts add up exactly."""
+    return {key: n * (first + rows) // total - n * first // total for key, n in counts.items()}

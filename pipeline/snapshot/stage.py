@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pipeline.engine.block import START, Cursor, Position, Step, Steps
+from pipeline.engine.block import START, Counts, Cursor, Position, Step, Steps, add_counts
 from pipeline.engine.checks import one_of
 from pipeline.engine.stage import SETTING, Request, Stage, Transform
-from pipeline.engine.table import SALT, Columns, Table, make_keys
+from pipeline.engine.table import EMPTY, SALT, Columns, Table, make_keys
 from pipeline.engine.threads import Workers, default_threads
 from pipeline.engine.values import Spec
 from pipeline.snapshot.compression import compression_named
@@ -118,7 +118,7 @@ class Snapshot(Transform):
             options,
             self.snapshot_name,
             fingerprint.files,
-            fingerprint.strings,
+            fingerprint.possible_paths(),
             rewrite=self.mode == "write",
         )
 
@@ -147,7 +147,7 @@ class Snapshot(Transform):
         if self.mode == "passthrough":
             return self.upstream.slice(start, stop)
         with Workers(default_threads()) as workers:
-            return self.built(workers).rows_between(start, stop, chunk_keys=False)
+            return self.built(workers).rows_between(start, stop, as_source=False)
 
     def open(self, request: Request, position: Position | None = None) -> Cursor:
         return super().open(request, position if self.mode == "passthrough" else folded(position))
@@ -156,22 +156,27 @@ class Snapshot(Transform):
         if self.mode == "passthrough":
             return self._pass_through(request, state)
         place = Place(*state or ())
-        from_start = not (place.row or place.counts)
-        if from_start and request.shuffle_seed is None and not request.sharded:
+        if place == Place() and request.shuffle_seed is None and not request.sharded:
             return self._read_or_write(request)
         return self._read(request, place)
 
     def _read(self, request: Request, place: Place) -> Steps:
-        yield from self.built(request.workers).read_from(request, place, chunk_keys=False)
+        yield from self.built(request.workers).read_from(request, place, as_source=False)
 
     def _read_or_write(self, request: Request) -> Steps:
         place = Place()
         if self._finished():
             yield from self._read(request, place)
             return
+        totals: Counts = {}
         with closing(self._session.stream(request.workers)) as stream:
             for table, counts in stream:
-                place = yield from place.deliver(_numbered(table, place.row, request), counts)
+                table, totals = _numbered(table, place.row, request), add_counts(totals, counts)
+                place = place.after(len(table))
+                yield Step(table, place)
+        # Counts wait for the end, the one place where every pass has a step. A later stage that
+        # resumes by reading its window again then misses none, and sees none twice.
+        yield Step(EMPTY, place._replace(ended=True), totals)
 
     def _pass_through(self, request: Request, state: Any) -> Steps:
         position, row = state or (START, 0)

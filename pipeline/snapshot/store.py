@@ -65,7 +65,7 @@ class Store:
         path = self.folder.path_of(MANIFEST)
         try:
             size = self.folder.size(MANIFEST)
-            if self.folder.range_reader(MANIFEST)(max(0, size - 8), 8) == known.checksum:
+            if self.folder.range_reader(MANIFEST)([max(0, size - 8)], [size]) == [known.checksum]:
                 return known
         except FileNotFoundError:
             raise FileNotFoundError(f"{path}: the snapshot has been removed") from None
@@ -143,7 +143,9 @@ class Store:
                         self.root.put(LATEST, self.fingerprint.encode(), temporary, durable=False)
                         return
 
-    def leftovers(self, *, keep_parts: bool = True) -> list[tuple[Folder, str]]:
+    def leftovers(
+        self, *, keep_parts: bool = True, keep_finished: bool = True
+    ) -> list[tuple[Folder, str]]:
         """The files that no live writer owns and no manifest needs."""
         # In this order, a writer that finishes meanwhile is seen as alive or as published.
         files = [
@@ -155,7 +157,7 @@ class Store:
         alive |= {run for run in {m["run"] for _, m in files} if is_locked(self.folder, run)}
         receipts = self.receipts()
         needed: set[str] = set()
-        if manifest := self.load():
+        if manifest := self.load() if keep_finished else None:
             needed.update(manifest.shard_sizes)
         if alive or (keep_parts and not manifest):
             needed.update(receipts, *(part.shard_sizes for part in receipts.values()))

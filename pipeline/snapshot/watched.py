@@ -1,15 +1,18 @@
 """Notices changes to files: the inputs, and those that the user's functions name."""
 
+import glob
 import os
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from itertools import islice
 
+from xxhash import xxh3_64_hexdigest
+
 from pipeline.sources.files import File, is_url
 
 _FINE_TICK_SECONDS, _COARSE_TICK_SECONDS = 0.02, 2.0
-_MOST_FILES_A_FOLDER = 1000
+_MOST_MATCHES = 10_000
 
 
 def settle(paths: Iterable[str]) -> None:
@@ -28,28 +31,36 @@ def settle(paths: Iterable[str]) -> None:
 
 
 def stamp_of(path: str) -> str:
-    """Empty if there is no such file."""
+    """Empty if there is no such file. A pattern's stamp is a digest of the names that it matches."""
     try:
         file = File.at(path)
     except (OSError, ValueError):
-        return ""
+        matches = [] if is_url(path) else _matches(path)
+        return xxh3_64_hexdigest(ascii(matches).encode()) if matches else ""
     return f"{file.size}:{file.stamp}"
 
 
+def _matches(pattern: str) -> list[str]:
+    if "*" not in pattern or "\0" in pattern:
+        return []
+    found = islice(glob.iglob(pattern, recursive=True), _MOST_MATCHES)
+    return sorted(filter(os.path.isfile, found))
+
+
 def stamps_of_named(names: Iterable[str]) -> dict[str, str]:
-    """The stamps of the local files that these strings name, or that lie in folders they name."""
-    paths = []
-    for name in names:
-        with suppress(OSError, ValueError):
-            if os.path.isfile(path := os.path.expanduser(name)):
-                paths.append(path)
-            elif os.sep in path and any(map(str.isalnum, path)):
-                with os.scandir(path) as entries:
-                    some = islice(entries, _MOST_FILES_A_FOLDER)
-                    paths += [entry.path for entry in some if entry.is_file()]
+    """The stamps of the local files that these strings name, as a file, a folder or a pattern."""
+    files, patterns = [], []
+    for name in map(os.path.expanduser, names):
+        if os.path.isfile(name):
+            files.append(name)
+        elif (os.sep in name or "*." in name) and any(map(str.isalnum, name)):
+            pattern = os.path.join(glob.escape(name), "*") if os.path.isdir(name) else name
+            if matches := _matches(pattern):
+                files += matches
+                patterns.append(pattern)
     with suppress(OSError):
-        settle(paths)
-    return {path: stamp for path in sorted(paths) if (stamp := stamp_of(path))}
+        settle(files)
+    return {path: stamp for path in sorted(files + patterns) if (stamp := stamp_of(path))}
 
 
 def unchanged(stamps: Mapping[str, str]) -> dict[str, str]:

@@ -112,12 +112,11 @@ def jobs_of(
     stage: Stage, workers: Workers, part: range | None = None
 ) -> Generator[Job, None, None]:
     """The stage's first pass, or one part of it."""
-    parts = parts_of(stage) if part is None else [part]
-    if any(isinstance(each, MapBlocks) for each in stage.lineage()) or len(parts) == 1:
-        # Rows that a function regrouped no longer say which chunk they are from.
-        readings, starts = parts, []
-    else:
-        readings, starts = [None], [each.start for each in parts if each]
+    parts: list[range | None] = parts_of(stage) if part is None else [part]
+    # Rows that a function has regrouped no longer say which chunk they are from.
+    apart = len(parts) == 1 or any(isinstance(each, MapBlocks) for each in stage.lineage())
+    readings: list[range | None] = parts if apart else [None]
+    starts = [] if apart else [each.start for each in parts if each]
     for chunks in readings:
         cutter = _Cutter(np.array(starts, np.int64))
         try:
@@ -141,7 +140,7 @@ class _Encoded(NamedTuple):
     table: Columns
     layouts: list[Layout]
     blocks: list[bytes]
-    index: np.ndarray
+    entries: np.ndarray
 
 
 @dataclass

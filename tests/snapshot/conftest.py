@@ -1,0 +1,27 @@
+import pytest
+from helpers import write_lines
+
+import pipeline
+
+
+@pytest.fixture
+def cache(tmp_path):
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def corpus(tmp_path):
+    return write_lines(tmp_path / "corpus.txt", [f"line {i} " + "ab" * (i % 7) for i in range(300)])
+
+
+@pytest.fixture
+def ids(corpus):
+    return pipeline.read_text(corpus).tokenize(pipeline.ByteTokenizer())
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    """Makes tiny inputs fill many blocks, jobs and groups, as large ones do."""
+    monkeypatch.setattr("pipeline.snapshot.writing.STORED_BLOCK_BYTES", 300)
+    monkeypatch.setattr("pipeline.snapshot.writing._JOB_BYTES", 1000)
+    monkeypatch.setattr("pipeline.snapshot.source._GROUP_BYTES", 2000)
