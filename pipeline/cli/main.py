@@ -6,7 +6,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from pipeline.cli import inspect, pack, vocab
+from pipeline.cli import inspect, pack, snapshots, vocab
 from pipeline.cli.files import with_flags
 from pipeline.cli.terminal import note
 
@@ -14,7 +14,7 @@ from pipeline.cli.terminal import note
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="pipeline", description="Files in, NumPy batches out.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (pack, inspect, vocab):
+    for module in (pack, inspect, vocab, snapshots):
         module.add_commands(commands)
     args = parser.parse_args(arguments)
     try:

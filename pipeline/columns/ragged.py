@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import mmap
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any, TypeVar
 
@@ -12,6 +14,8 @@ from numpy.typing import ArrayLike
 from pipeline.columns.spans import copy_spans, offsets_of
 
 R = TypeVar("R", bound="Ragged")
+
+_HUGE_PAGE = 2 << 20
 
 
 class Ragged:
@@ -68,7 +72,7 @@ class Ragged:
         bases = offsets_of(np.array([len(buffer) for buffer in buffers]))
         starts = np.concatenate([own + base for own, base in zip(part_starts, bases, strict=False)])
         filled = [buffer for buffer in buffers if len(buffer)] or buffers[:1]
-        return cls.from_spans(np.concatenate(filled), starts, lengths)
+        return cls.from_spans(_joined(filled), starts, lengths)
 
     def _tight(self) -> tuple[np.ndarray, np.ndarray]:
         """A buffer with little else in it than these rows, and their starts there."""
@@ -137,6 +141,22 @@ class Ragged:
     def __repr__(self) -> str:
         more = f" and {len(self) - 3} more rows" if len(self) > 3 else ""
         return f"{type(self).__name__}({self[:3].tolist()}{more})"
+
+
+def _joined(buffers: Sequence[np.ndarray]) -> np.ndarray:
+    first, size = buffers[0], sum(buffer.nbytes for buffer in buffers)
+    if (
+        size < 3 * _HUGE_PAGE
+        or first.dtype.hasobject
+        or any(b.dtype != first.dtype for b in buffers)
+    ):
+        return np.concatenate(buffers)
+    # Windows of ever-changing sizes would leave holes in malloc's heaps, and memory would creep up.
+    pages = mmap.mmap(-1, size + -size % _HUGE_PAGE, access=mmap.ACCESS_COPY)
+    with suppress(AttributeError, OSError):  # Only Linux has them, and not every kernel.
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    joined = np.frombuffer(pages, first.dtype, size // first.itemsize)
+    return np.concatenate(buffers, out=joined.reshape(-1, *first.shape[1:]))
 
 
 class Bytes(Ragged):

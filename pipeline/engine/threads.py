@@ -12,6 +12,8 @@ from queue import SimpleQueue
 from time import perf_counter
 from typing import Any, Generic, TypeVar
 
+import numpy as np
+
 T = TypeVar("T")
 U = TypeVar("U")
 
@@ -76,6 +78,8 @@ class Workers:
         self._queues: dict[Hashable, SimpleQueue[_Task[Any] | None]] = {}
         self._threads: list[tuple[threading.Thread, Hashable]] = []
         self._nested = threading.local()
+        if size == 0:
+            _prime_heap()
 
     def __enter__(self) -> Workers:
         return self
@@ -239,9 +243,23 @@ class Workers:
         return task
 
     def _start(self, target: Callable[[], None], lane: Hashable) -> None:
-        thread = threading.Thread(target=target, name="pipeline", daemon=True)
+        def run() -> None:
+            _prime_heap()
+            target()
+
+        thread = threading.Thread(target=run, name="pipeline", daemon=True)
         thread.start()
         self._threads.append((thread, lane))
+
+
+def _prime_heap() -> None:
+    """Spares this thread a page fault for every 4 KiB of every array: a third of packing's time.
+
+    glibc returns freed memory to the system until it has seen a large block freed. The second
+    block then lies in the thread's heap, for which NumPy asks for huge pages. Neither is touched.
+    """
+    for size in (16 << 20, 15 << 20):
+        np.empty(size, np.uint8)
 
 
 def _serve(queue: SimpleQueue[_Task[Any] | None]) -> None:
