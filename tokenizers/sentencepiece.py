@@ -27,12 +27,13 @@ from pipeline.tokenizers.unigram import Unigram
 _LEAST_FOR_CACHE = 1 << 16
 # Building the tables behind the cache costs about as much as encoding this many bytes a piece.
 _BYTES_A_PIECE = 20
-# An empty cache overtakes the library after about this many bytes.
-_BREAK_EVEN = 3_000_000
+# An empty cache overtakes the library after about this many bytes. Documents take longer, since
+# the library is quicker on them and they have more near-ties.
+_BREAK_EVEN, _DOCUMENT_FACTOR, _DOCUMENT_BYTES = 3_000_000, 10, 2000
 # Text with spaces further apart than this is mostly in a script that does without them.
 _BYTES_A_SPACE = 48
 # Seconds to wait for tables that another thread is building.
-_PATIENCE = 0.03
+_PATIENCE = 0.06
 _MOST_NBEST = 512
 _PATHS_AT_ONCE = 4096
 # The binding's arguments for no sampling, no BOS or EOS and no reversing.
@@ -105,7 +106,11 @@ class SentencePieceTokenizer(Tokenizer):
         if isinstance(texts, list) and not self.samples:
             some, times = sample_of(texts)
             has_words = len(some) < _BYTES_A_SPACE * (some.count(b" ") + 1)
-            if not (has_words and self._is_worth_caching(times * len(some), is_all=True)):
+            size = times * len(some)
+            least = max(_BREAK_EVEN, 2.5 * _BYTES_A_PIECE * self.vocab_size)
+            least *= _DOCUMENT_FACTOR if size > _DOCUMENT_BYTES * len(texts) else 1
+            # A list may be the whole job, so it has to repay the cache nearly by itself.
+            if not (has_words and self._is_worth_caching(size, least, 4 * least)):
                 # The general way names the cause of any error.
                 with suppress(TypeError, RuntimeError, UnicodeError):
                     return self._by_library(texts, usable_cpus())
@@ -116,7 +121,8 @@ class SentencePieceTokenizer(Tokenizer):
         return self._target_sos_id
 
     def _encode(self, texts: Text, room: Room) -> Ragged:
-        is_worth = self._is_worth_caching(int(texts.lengths.sum()), is_all=False)
+        least = _BYTES_A_PIECE * self.vocab_size
+        is_worth = self._is_worth_caching(int(texts.lengths.sum()), least, least)
         words = self._words_unless_busy() if is_worth else None
         if words is None or not words.takes_block():
             return room.around(self._by_library(Bytes.tolist(texts)))
@@ -125,18 +131,12 @@ class SentencePieceTokenizer(Tokenizer):
             ids = replace_rows(ids, left, room.around(self._by_library(Bytes.tolist(texts[left]))))
         return ids
 
-    def _is_worth_caching(self, size: int, *, is_all: bool) -> bool:
-        """Whether to use the cache on `size` bytes: a whole job, or one block of a stream."""
+    def _is_worth_caching(self, size: int, at_once: float, in_all: float) -> bool:
+        """The cache starts once there are `at_once` bytes in one call, or `in_all` in all calls."""
         if size < _LEAST_FOR_CACHE:
             return False
-        if not self._uses_cache:
-            self._bytes_seen += size
-            cost = _BYTES_A_PIECE * self.vocab_size
-            if is_all:
-                cost = max(cost, _BREAK_EVEN)
-                self._uses_cache = size >= cost or self._bytes_seen >= 4 * cost
-            else:
-                self._uses_cache = self._bytes_seen >= cost
+        self._bytes_seen += size
+        self._uses_cache |= size >= at_once or self._bytes_seen >= in_all
         return self._uses_cache
 
     def _words_unless_busy(self) -> SpmWords | None:

@@ -29,8 +29,8 @@ _LONG_ROW = 1024
 _LONG_WORD = 64
 # Past this total the library starts again from zero, at a point that is hard to foresee.
 _RESTART = 100_000
-# A row of more bytes is all but sure to pass that total and to have a near-tie after it.
-_HUGE_ROW = 1 << 16
+# A row of more bytes is likely to pass that total and to have a near-tie after it.
+_HUGE_ROW = 40_000
 # When the cache serves less of a block than this, the next so many blocks do without it.
 _POOR_SHARE, _REST = 0.25, 15
 

@@ -46,7 +46,8 @@ def test_small_calls_equal_the_librarys(any_model, sample_texts):
 
 
 @pytest.mark.parametrize("options", [{}, {"byte_fallback": True}])
-def test_near_ties_fall_as_in_the_library(train, sample_texts, always_cache, options):
+def test_near_ties_fall_as_in_the_library(train, sample_texts, always_cache, monkeypatch, options):
+    monkeypatch.setattr(spm_words, "_HUGE_ROW", 1 << 30)
     ours, library = both(train(**options))
     chance = random.Random(0)
     words = " ".join(sample_texts).split()
@@ -54,7 +55,6 @@ def test_near_ties_fall_as_in_the_library(train, sample_texts, always_cache, opt
     sizes = [20] * 300 + [2000] * 20 + [8000]  # The last takes the total past its restart.
     texts = [" ".join(chance.choices(words, k=size)) for size in sizes]
     expected = library.encode(texts)
-    assert len(texts[-1].encode()) < spm_words._HUGE_ROW
     assert ours._model.score_of_id[expected[-1]].sum() < -spm_words._RESTART
     alone = dict(zip(words, library.encode(words), strict=True))
     word_by_word = [[id for word in text.split() for id in alone[word]] for text in texts]
