@@ -18,12 +18,12 @@ class NestedMap(dict[str, Any]):
 
     @classmethod
     def from_flat(cls, flat: Mapping[str, Any]) -> "NestedMap":
-        """`{"src.ids": x}` becomes `{"src": {"ids": x}}`."""
+        """`{"src.ids": x}` becomes `{"src": {"ids": x}}`, as does that dict itself."""
         nested = cls()
         for path, value in flat.items():
             outer, dot, inner = path.partition(".")
             if not dot:
-                nested[path] = value
+                nested[path] = cls.from_flat(value) if type(value) is dict else value
             elif outer in nested:
                 nested[outer][inner] = value
             else:

@@ -2,13 +2,12 @@
 
 import struct
 
-import google_crc32c
 import numpy as np
 import pytest
 from helpers import write_lines
 
-from pipeline import SentencePieceTokenizer, WpmTokenizer
-from pipeline.lingvo.text_packed_input import TextPackedInput
+from pipeline import SentencePieceTokenizer, TextPackedInput, WpmTokenizer
+from tests.lingvo.cases import write_sentence_pairs
 
 EN_DE = [("Too much has changed.", "Dafür hat sich zu viel verändert."), ("Hello!", "Hallo!")]
 EN_FR = [
@@ -92,22 +91,6 @@ def write_vocabulary(path):
     named = {0: "<unk>", 1: "<s>", 2: "</s>", **PIECES}
     spare = iter(others + [f"<unused{i}>" for i in range(2000)])
     return write_lines(path, [named.get(id) or next(spare) for id in range(2000)])
-
-
-def write_sentence_pairs(path, pairs):
-    def field(number, payload):
-        return bytes([number << 3 | 2, len(payload)]) + payload
-
-    def checked(data):
-        crc = google_crc32c.value(data)
-        return data + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
-
-    with path.open("wb") as file:
-        for src, tgt in pairs:
-            record = field(1, field(1, src.encode()) + field(2, b"en"))
-            record += field(2, field(1, tgt.encode()) + field(2, b"fr"))
-            file.write(checked(struct.pack("<Q", len(record))) + checked(record))
-    return path
 
 
 @pytest.fixture(params=["lingvo_data", "written"])
