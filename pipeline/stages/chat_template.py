@@ -160,7 +160,9 @@ class ChatTemplate:
             end = control.end()
         elif end < len(text):
             return None
-        at = text.rfind(header, max(done, start - len(header) - _MAX_MARKUP), start)
+        # The header may overlap the turn, where it opens a thought.
+        earliest = max(done, start - len(header) - _MAX_MARKUP)
+        at = text.rfind(header, earliest, start + len(header) - 1)
         if header and at >= 0 and not (footer and footer in text[at + len(header) : start]):
             start = at + len(header)
         return start, end

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,8 @@ from pipeline.engine.iterator import DatasetIterator, ReadAhead
 from pipeline.engine.stage import Stage
 from pipeline.engine.threads import default_threads
 from pipeline.training.recipes import Epoch, shard_counts, share_of, without_shards
+
+_PIPED_BYTES = 512 << 10
 
 
 class TorchDataset(IterableDataset):
@@ -78,6 +80,7 @@ class TorchIterator:
 
     def __init__(self, stage: Stage, ahead: ReadAhead, epoch: int) -> None:
         self._stage, self._ahead = stage, ahead
+        self._convert = torch.from_numpy if get_worker_info() is None else _to_send
         self._open(epoch)
 
     def _open(self, epoch: int) -> None:
@@ -89,7 +92,7 @@ class TorchIterator:
         return self
 
     def __next__(self) -> Any:
-        return as_tensors(next(self._outputs))
+        return _as_tensors(next(self._outputs), self._convert)
 
     def state_dict(self) -> dict[str, Any]:
         return {**self._outputs.state_dict(), "epoch": self.epoch}
@@ -106,10 +109,25 @@ class TorchIterator:
         self._outputs.close()
 
 
-def as_tensors(output: Any) -> Any:
+class _Piped(torch.Tensor):
+    """A tensor that leaves a worker through the pipe, and arrives as an ordinary one. Setting up
+    shared memory for each costs more than copying a small one."""
+
+    __torch_function__ = torch.nn.Parameter.__torch_function__  # Results are plain tensors.
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return torch.from_numpy, (self.numpy(),)
+
+
+def _to_send(array: np.ndarray) -> torch.Tensor:
+    tensor = torch.from_numpy(array)
+    return tensor.as_subclass(_Piped) if array.nbytes <= _PIPED_BYTES else tensor
+
+
+def _as_tensors(output: Any, convert: Callable[[np.ndarray], torch.Tensor]) -> Any:
     """Numeric arrays become tensors on the same memory, and arrays of text become lists."""
     if isinstance(output, np.ndarray):
-        return output.tolist() if output.dtype.kind in "OSU" else torch.from_numpy(output)
+        return output.tolist() if output.dtype.kind in "OSU" else convert(output)
     if isinstance(output, dict):
-        return type(output)({name: as_tensors(value) for name, value in output.items()})
+        return type(output)({name: _as_tensors(value, convert) for name, value in output.items()})
     return output

@@ -169,3 +169,14 @@ def test_it_resumes_and_pickles_and_refuses_the_state_of_another_template(tokeni
     other = source.tokenize_chat(tokenizer, chat_template=template, greeting="Bye")
     with pytest.raises(ValueError, match="tokenize_chat had other parameters"):
         iter(other).load_state_dict(iter(dataset).state_dict())
+
+
+def test_from_a_file_through_a_snapshot(tokenizer, tmp_path):
+    path = tmp_path / "chats.jsonl"
+    path.write_text(json.dumps({"messages": CHAT}) + "\n")
+    for template in (None, NO_HEADER):
+        dataset = pipeline.read_jsonl(path).tokenize_chat(tokenizer, chat_template=template)
+        assert everything(dataset.snapshot(tmp_path / "cache")) == everything(dataset)
+    path.write_text(json.dumps({"messages": CHAT}) + '\n{"messages": []}\n')
+    with pytest.raises(pipeline.DataError, match=r"chats\.jsonl, line 2.*no assistant turn"):
+        list(pipeline.read_jsonl(path).tokenize_chat(tokenizer))

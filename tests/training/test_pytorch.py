@@ -130,3 +130,11 @@ def test_an_error_in_a_worker_names_the_line(tmp_path):
     dataset = pipeline.read_tsv(tmp_path / "bad.tsv", ["x", "y"]).batch(1)
     with pytest.raises(pipeline.DataError, match="line 2"):
         list(DataLoader(dataset.to_torch(), batch_size=None, num_workers=2))
+
+
+@pytest.mark.parametrize("size", [None, 2])
+def test_workers_send_ordinary_tensors_whoever_makes_the_batch(size):
+    dataset = pipeline.from_arrays({"x": np.arange(12.0).reshape(4, 3)})
+    outputs = [output["x"] for output in DataLoader(dataset.to_torch(), size, num_workers=2)]
+    assert {type(tensor) for tensor in outputs} == {torch.Tensor}
+    assert sorted(torch.stack(outputs).flatten().tolist()) == list(range(12))
