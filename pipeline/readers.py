@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pipeline.dataset import Dataset
-from pipeline.engine.checks import one_of, whole
+from pipeline.engine.checks import whole
 from pipeline.engine.values import as_column
 from pipeline.errors import DataError
 from pipeline.sources.arrays import Arrays
+from pipeline.sources.bad_records import skips_bad
 from pipeline.sources.files import Files, Patterns
 from pipeline.sources.streams import MAX_RECORD_BYTES
 
@@ -164,7 +165,7 @@ def read_parquet(
     from pipeline.sources.arrow import Parquet
 
     types = _dtypes(dtypes, objects=True)
-    return Dataset(Parquet(Files.find(files), _names(columns), types, _skips(bad_records)))
+    return Dataset(Parquet(Files.find(files), _names(columns), types, skips_bad(bad_records)))
 
 
 def from_arrow(
@@ -180,7 +181,7 @@ def from_arrow(
     types = _dtypes(dtypes, objects=True)
     names = chosen_names("from_arrow", table.column_names, _names(columns), types)
     arrays = {name: table[name] for name in names}
-    return Dataset(ArrowTable(arrays, types, _skips(bad_records), rows))
+    return Dataset(ArrowTable(arrays, types, skips_bad(bad_records), rows))
 
 
 def from_arrays(columns: Mapping[str, Any]) -> Dataset:
@@ -260,12 +261,7 @@ def _reading(encoding: str, max_record_bytes: int, bad_records: str) -> tuple[st
         "".encode(encoding)
     except LookupError:
         raise ValueError(f"encoding must be one such as 'utf-8', not {encoding!r}") from None
-    return encoding, whole("max_record_bytes", max_record_bytes), _skips(bad_records)
-
-
-def _skips(bad_records: str) -> bool:
-    one_of("bad_records", bad_records, ("error", "skip"))
-    return bad_records == "skip"
+    return encoding, whole("max_record_bytes", max_record_bytes), skips_bad(bad_records)
 
 
 def _names(columns: Names) -> tuple[str, ...] | None:

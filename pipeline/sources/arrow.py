@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from hashlib import sha256
@@ -11,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from pipeline.columns.spans import offsets_of, span_indices
-from pipeline.engine.block import BLOCK_BYTES
-from pipeline.engine.stage import Kinds
+from pipeline.engine.block import BLOCK_BYTES, Steps
+from pipeline.engine.stage import SETTING, Kinds, Request
 from pipeline.engine.table import CHUNK, EMPTY, PLACE, make_keys
 from pipeline.errors import DataError
 from pipeline.sources.arrow_columns import column_kinds, import_arrow, piece_of
@@ -56,6 +57,7 @@ class Parquet(SequentialSource):
     names: tuple[str, ...] | None = None
     dtypes: Mapping[str, str] = field(default_factory=dict)
     skip_bad: bool = False
+    arrow_threads: bool = field(default=False, metadata=SETTING, repr=False)
 
     def __post_init__(self) -> None:
         _ = self.kinds
@@ -109,7 +111,19 @@ class Parquet(SequentialSource):
 
     @property
     def length(self) -> int | None:
-        return None if self.skip_bad else sum(footer.num_rows for footer in self._footers)
+        return self.count_rows(self.chunks)
+
+    def count_rows(self, chunks: range) -> int | None:
+        groups = (self._groups[chunk] for chunk in chunks)
+        sizes = (self._footers[number].row_group(group).num_rows for number, group, _ in groups)
+        return None if self.skip_bad else sum(sizes)
+
+    def steps(self, request: Request, state: Any) -> Steps:
+        # A large row group is decoded as one stream, so Arrow's threads share out its columns.
+        _ = self._groups
+        source = copy(self)  # Unlike `replace`, it keeps the footers.
+        object.__setattr__(source, "arrow_threads", request.workers.size > 1)
+        return SequentialSource.steps(source, request, state)
 
     def stream(self, chunk: int) -> Generator[Callable[[], Piece], None, None]:
         number, group, row = self._groups[chunk]
@@ -129,7 +143,7 @@ class Parquet(SequentialSource):
         with open_parquet(
             self.files[number], self._footers[number], f", row group {group}"
         ) as file:
-            for batch in file.iter_batches(rows, [group], names, use_threads=False):
+            for batch in file.iter_batches(rows, [group], names, use_threads=self.arrow_threads):
                 yield batch.select(names)
 
     def _whole_group(self, chunk: int, row: int) -> Piece:
@@ -177,7 +191,11 @@ class ArrowTable(SeekableSource):
 
     @property
     def length(self) -> int | None:
-        return None if self.skip_bad else self._num_rows
+        return self.count_rows(self.chunks)
+
+    def count_rows(self, chunks: range) -> int | None:
+        short = -self._num_rows % self._chunk_rows if self.num_chunks - 1 in chunks else 0
+        return None if self.skip_bad else len(chunks) * self._chunk_rows - short
 
     @cached_property
     def _row_bytes(self) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from pipeline.engine.block import Counts, add_counts
+from pipeline.engine.checks import one_of
 from pipeline.engine.table import Columns, Index
 from pipeline.errors import DataError
 from pipeline.sources.base import Piece
@@ -20,6 +21,12 @@ class BadLine(Exception):
         self, rows: int | Sequence[int] | np.ndarray, cause: str, *, skippable: bool = True
     ) -> None:
         self.rows, self.cause, self.skippable = np.atleast_1d(rows), cause, skippable
+
+
+def skips_bad(bad_records: str) -> bool:
+    """Checks a reader's `bad_records` argument."""
+    one_of("bad_records", bad_records, ("error", "skip"))
+    return bad_records == "skip"
 
 
 def parse_good_rows(

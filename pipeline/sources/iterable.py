@@ -87,11 +87,11 @@ class FromIterable(SequentialSource):
         model = {}
         for name in rows[0]:
             values = [row[name] for row in rows]
+            if isinstance(values[0], str | bytes):
+                values = [values[0][:0]]
             try:
                 model[name] = as_column(name, values)
             except DataError:
-                model[name] = as_column(name, values[:1])
-            if kind_of(model[name]) == "object" and isinstance(values[0], str | bytes):
                 model[name] = as_column(name, values[:1])
         return model
 

@@ -60,9 +60,9 @@ def other_kind_of_file(start: bytes) -> str | None:
     return next(cause for marks, cause in _OTHER_FILES.items() if start.startswith(marks))
 
 
-def has_cr_line_ends(only_line: bytes) -> bool:
-    """Whether a file that holds no LF is really several lines."""
-    return only_line.endswith(b"\r") and only_line.count(b"\r") > 1
+def has_cr_line_ends(data: bytes) -> bool:
+    """Whether a whole file is lines that end in CR alone."""
+    return data.endswith(b"\r") and data.count(b"\r") > 1 and b"\n" not in data
 
 
 def check_lines(lines: Text, encoding: str, limit: int) -> None:

@@ -101,9 +101,9 @@ def test_files_that_differ_or_are_damaged(tmp_path):
         read_parquet(tmp_path / "4")
 
 
-def test_a_snapshot_follows_the_tables_values(tmp_path):
-    for texts in (["a", "b"], ["a", "c"]):
-        assert column(from_arrow(pa.table({"t": texts})).snapshot(tmp_path), "t") == texts
+def test_a_shard_knows_its_length(read):
+    shards = [read(mixed_table(), "n").shard(num_shards=4, index=index) for index in range(4)]
+    assert [len(shard) for shard in shards] == [len(column(shard, "n")) for shard in shards]
 
 
 def test_hugging_face_datasets(tmp_path):

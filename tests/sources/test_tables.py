@@ -38,6 +38,7 @@ def test_reads_what_the_csv_module_writes(tmp_path, small_pieces, rows, quoting,
 
 @settings(max_examples=300)
 @given(st.lists(st.sampled_from(['"', '"', ",", ",", "a", "\n", "\r\n", '""', " ", "a,a\n"])))
+@example(['"', "\r\n", '"', ",", "a\r"])  # Found by atheris: taken for CR line ends.
 def test_any_quoting_matches_the_slow_reader(tmp_path, small_pieces, parts):
     records, misquoted = slow.quoted_records("".join(parts), ",")
     good = next((at for at, fields in enumerate(records) if len(fields) < 2), len(records))
