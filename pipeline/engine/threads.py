@@ -17,7 +17,7 @@ import numpy as np
 T = TypeVar("T")
 U = TypeVar("U")
 
-_MAX_DEFAULT_THREADS = 8  # Beyond this, they mostly wait for the GIL.
+_MAX_DEFAULT_THREADS = 4  # More only wait for the GIL, and each costs about 40 MB.
 _JOIN_SECONDS = 2.0  # A user's function cannot be interrupted; its thread is left to end later.
 _SLOW_SECONDS = 0.05  # Results do not wait for more items when one takes this long to arrive.
 _SHARED = "shared"
