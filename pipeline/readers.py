@@ -151,7 +151,7 @@ def read_parallel(
         raise DataError(f"read_parallel needs equally many files for each column, not {sides}")
     found = Files(chain.from_iterable(zip(*sides.values(), strict=True)))
     kind = SeekableParallel if is_seekable(found, encoding) else StreamedParallel
-    return Dataset(kind(_names(list(sides)) or (), found, encoding, skip, limit))
+    return Dataset(kind(found, _names(list(sides)) or (), encoding, skip, limit))
 
 
 def read_parquet(

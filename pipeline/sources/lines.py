@@ -20,7 +20,8 @@ from pipeline.engine.stage import SETTING, Kinds
 from pipeline.engine.table import CHUNK, EMPTY, PLACE, Columns, Index, join_tables, make_keys
 from pipeline.errors import DataError
 from pipeline.sources.bad_records import BadLine, parse_good_rows
-from pipeline.sources.base import Piece, SeekableSource, SequentialSource, Source, chunk_size
+from pipeline.sources.base import Piece, SequentialSource, Source, chunk_size
+from pipeline.sources.chunked import ChunkedFiles
 from pipeline.sources.files import Files
 from pipeline.sources.line_blocks import (
     CR_ONLY,
@@ -132,27 +133,19 @@ class _Range:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class SeekableLines(_Lines, SeekableSource):
+class SeekableLines(_Lines, ChunkedFiles):
     """A chunk is the lines that start in a byte range. A line's `PLACE` is its offset."""
 
     @cached_property
     def _chunk_bytes(self) -> int:
         return chunk_size(sum(file.size for file in self.files), 64, 32 << 10)
 
-    @cached_property
-    def _first_chunks(self) -> np.ndarray:
-        return offsets_of(-(-np.array([file.size for file in self.files]) // self._chunk_bytes))
-
-    @property
-    def num_chunks(self) -> int:
-        return int(self._first_chunks[-1])
+    def chunks_by_part(self) -> np.ndarray:
+        return -(-np.array(self.files.identity()) // self._chunk_bytes)
 
     @property
     def chunks_per_block(self) -> int:
-        return max(1, BLOCK_BYTES * self.num_chunks // max(1, sum(self.files.identity())))
-
-    def _file_of(self, chunks: Any) -> Any:
-        return np.searchsorted(self._first_chunks, chunks, "right") - 1
+        return self.chunks_in(BLOCK_BYTES)
 
     def read(self, chunks: np.ndarray) -> Piece:
         order = np.argsort(chunks)
@@ -183,11 +176,9 @@ class SeekableLines(_Lines, SeekableSource):
         )
 
     def _read_ranges(self, chunks: np.ndarray) -> list[_Range]:
-        files, size = self._file_of(chunks), self._chunk_bytes
-        runs = np.flatnonzero(np.r_[True, (np.diff(chunks) != 1) | (np.diff(files) != 0)])
-        starts = (chunks - self._first_chunks[files])[runs] * size
-        stops = starts + np.diff(np.r_[runs, len(chunks)]) * size
-        ranges = list(map(_Range, files[runs].tolist(), starts.tolist(), stops.tolist()))
+        files, starts, stops = self.runs_in(chunks)
+        offsets = (np.stack([starts, stops]) * self._chunk_bytes).tolist()
+        ranges = list(map(_Range, files.tolist(), *offsets))
         in_order = sorted(ranges, key=lambda each: (each.file, each.start))
         for number, group in groupby(in_order, lambda each: each.file):
             in_file = list(group)
@@ -249,7 +240,7 @@ class SeekableLines(_Lines, SeekableSource):
             data += b"\n"
         span.data = memoryview(data)[first : whole if cause else None]
         if cause:
-            key = np.array([self._first_chunks[span.file], origin + whole])
+            key = np.array([self.first_chunks[span.file], origin + whole])
             span.error = DataError(f"{self.locate(key)}: {cause}")
 
     def _lines(self, ranges: list[_Range]) -> tuple[Text, np.ndarray]:
@@ -261,11 +252,11 @@ class SeekableLines(_Lines, SeekableSource):
         borders = offsets_of(sizes)
         counts = np.diff(np.searchsorted(lines.starts, borders))
         places = lines.starts + np.repeat(starts - borders[:-1], counts)
-        chunks = np.repeat(self._first_chunks[files], counts) + places // self._chunk_bytes
+        chunks = np.repeat(self.first_chunks[files], counts) + places // self._chunk_bytes
         return lines, make_keys(chunks, places)
 
     def locate(self, key: np.ndarray) -> str:
-        file, offset = self.files[self._file_of(key[CHUNK])], int(key[PLACE])
+        file, offset = self.files[self.part_of(key[CHUNK])], int(key[PLACE])
         if offset > _MAX_COUNTED_BYTES:
             return f"{file.path}, the line at byte {offset}"
         with file.open() as stream:

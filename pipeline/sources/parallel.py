@@ -8,18 +8,18 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import groupby
-from typing import Any
 
 import numpy as np
 
 from pipeline.columns import Text
-from pipeline.columns.spans import offsets_of, span_indices
+from pipeline.columns.spans import span_indices
 from pipeline.engine.block import BLOCK_BYTES, Counts
 from pipeline.engine.stage import SETTING, Kinds
 from pipeline.engine.table import CHUNK, PLACE, Columns, Index, make_keys
 from pipeline.errors import DataError
 from pipeline.sources.bad_records import BadLine, parse_good_rows
-from pipeline.sources.base import Piece, SeekableSource, SequentialSource, Source, chunk_size
+from pipeline.sources.base import Piece, SequentialSource, Source, chunk_size
+from pipeline.sources.chunked import ChunkedFiles
 from pipeline.sources.files import File, Files
 from pipeline.sources.line_blocks import check_lines, line_blocks, line_breaks, lines_of
 from pipeline.sources.streams import MAX_RECORD_BYTES
@@ -32,8 +32,8 @@ class _Parallel(Source):
     """A part is one file for each column. A line's `PLACE` is its number, from 0."""
 
     name = "read_parallel"
-    names: tuple[str, ...]
     files: Files  # Part by part.
+    names: tuple[str, ...]
     encoding: str = "utf-8"
     skip_bad: bool = False
     max_record_bytes: int = field(default=MAX_RECORD_BYTES, metadata=SETTING)
@@ -49,12 +49,8 @@ class _Parallel(Source):
     def _part(self, part: int) -> Sequence[File]:
         return self.files[part * len(self.names) : (part + 1) * len(self.names)]
 
-    def _part_of(self, chunk: int) -> int:
-        return chunk
-
-    def locate(self, key: np.ndarray) -> str:
-        paths = " and ".join(file.path for file in self._part(self._part_of(key[CHUNK])))
-        return f"{paths}, line {key[PLACE] + 1}"
+    def _place(self, part: int, line: int) -> str:
+        return f"{' and '.join(file.path for file in self._part(part))}, line {line + 1}"
 
     def _parse(self, sides: list[Text], keys: np.ndarray, size: int) -> Piece:
         def parse(rows: Index) -> tuple[Columns, Counts]:
@@ -83,6 +79,9 @@ class StreamedParallel(_Parallel, SequentialSource):
     def num_chunks(self) -> int:
         return self._num_parts
 
+    def locate(self, key: np.ndarray) -> str:
+        return self._place(key[CHUNK], key[PLACE])
+
     def stream(self, chunk: int) -> Generator[Callable[[], Piece], None, None]:
         with ExitStack() as stack:
             streams = [
@@ -109,7 +108,7 @@ class StreamedParallel(_Parallel, SequentialSource):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class SeekableParallel(_Parallel, SeekableSource):
+class SeekableParallel(_Parallel, ChunkedFiles):
     """A chunk is a range of lines.
 
     Finding them costs one scan for line ends. That buys a shuffle and shards across the whole
@@ -147,31 +146,24 @@ class SeekableParallel(_Parallel, SeekableSource):
             offset, lines = offset + len(block.data), lines + len(block.breaks)
         return np.concatenate([*starts, [file.size]]), lines
 
-    @cached_property
-    def _first_chunks(self) -> np.ndarray:
+    def chunks_by_part(self) -> np.ndarray:
         _, lines, step = self._index
-        return offsets_of(-(-lines // step))
-
-    @property
-    def num_chunks(self) -> int:
-        return int(self._first_chunks[-1])
+        return -(-lines // step)
 
     @property
     def chunks_per_block(self) -> int:
-        return max(1, BLOCK_BYTES * self.num_chunks // max(1, sum(self.files.identity())))
+        return self.chunks_in(BLOCK_BYTES)
 
-    def _part_of(self, chunk: Any) -> Any:
-        return np.searchsorted(self._first_chunks, chunk, "right") - 1
+    def locate(self, key: np.ndarray) -> str:
+        return self._place(self.part_of(key[CHUNK]), key[PLACE])
 
     def read(self, chunks: np.ndarray) -> Piece:
         _, lines, step = self._index
-        parts = self._part_of(chunks)
-        within = chunks - self._first_chunks[parts]
-        sizes = np.minimum(step, lines[parts] - within * step)
-        keys = make_keys(np.repeat(chunks, sizes), span_indices(within * step, sizes))
-        runs = np.flatnonzero(np.r_[True, (np.diff(chunks) != 1) | (np.diff(parts) != 0)])
-        stops = within[runs] + np.diff(runs, append=len(chunks))
-        ranges = list(zip(parts[runs].tolist(), within[runs].tolist(), stops.tolist(), strict=True))
+        parts = self.part_of(chunks)
+        firsts = (chunks - self.first_chunks[parts]) * step
+        sizes = np.minimum(step, lines[parts] - firsts)
+        keys = make_keys(np.repeat(chunks, sizes), span_indices(firsts, sizes))
+        ranges = list(map(tuple, np.transpose(self.runs_in(chunks)).tolist()))
         sides = [self._read_side(side, ranges) for side in range(len(self.names))]
         if any(len(side) != len(keys) for side in sides):
             raise DataError(f"{self.locate(keys[0])}: a file changed while it was being read")
