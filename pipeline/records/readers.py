@@ -1,12 +1,13 @@
 """The functions that start a dataset from TFRecord files."""
 
 from pipeline.dataset import Dataset
-from pipeline.engine.checks import one_of, whole
+from pipeline.engine.checks import whole
 from pipeline.records.description import Problem, split_name
 from pipeline.records.example import Examples, ReadingSpec
 from pipeline.records.features import Features, checked_features
 from pipeline.records.inference import first_records, infer_spec
 from pipeline.records.tfrecord import read_records
+from pipeline.sources.bad_records import skips_bad
 from pipeline.sources.base import Source
 from pipeline.sources.files import Files, PathLike, Patterns
 from pipeline.sources.streams import MAX_RECORD_BYTES
@@ -28,7 +29,7 @@ def read_tfrecord(
     With `raw`, each record is bytes in the column `record`. Files compressed with "gzip" or "zlib"
     are recognised. `bad_records="skip"` counts records that are damaged or do not fit the spec.
     """
-    reading, skip_bad = _given_spec(features, sequence_features), _skips(bad_records)
+    reading, skip_bad = _given_spec(features, sequence_features), skips_bad(bad_records)
     if raw and reading:
         raise ValueError("raw records are not parsed, so they take no features")
     limit = whole("max_record_bytes", max_record_bytes)
@@ -50,18 +51,13 @@ def read_split(
 
     `name` chooses among several problems in the folder. An incomplete set of shards is refused.
     """
-    reading, skip_bad = _given_spec(features, sequence_features), _skips(bad_records)
+    reading, skip_bad = _given_spec(features, sequence_features), skips_bad(bad_records)
     problem, split = Problem(folder, name), split_name(split)
     limit = whole("max_record_bytes", max_record_bytes)
     source = read_records(problem.files(split), None, limit, skip_bad)
     if problem.description and not reading:
         reading = problem.description.reading
     return _examples(source, reading, skip_bad)
-
-
-def _skips(bad_records: str) -> bool:
-    one_of("bad_records", bad_records, ("error", "skip"))
-    return bad_records == "skip"
 
 
 def _given_spec(features: Features | None, lists: Features | None) -> ReadingSpec | None:
