@@ -100,7 +100,13 @@ def text_packed_input(case):
         return {"batches": batches, "global_batch_size": np.array(layer.GlobalBatchSize())}
 
 
-KINDS = [tokenizer, pack_sequences, pack_single_sequence, apply_packing, mass, text_packed_input]
+def records_input(case):
+    params = getattr(input_generator, case["class"]).Params()
+    params.file_pattern, params.tokenizer = f"tfrecord:{case['path']}", None
+    params.bucket_upper_bound, params.bucket_batch_limit = case["buckets"]
+    params.repeat_count = 1
+    with cluster_factory.SetRequireSequentialInputOrder(True):
+        return {"batches": evaluate(params.Instantiate().GetPreprocessedInputBatch(), 20)}
 
 
 def main(source, target):
@@ -108,7 +114,7 @@ def main(source, target):
     for line in Path(source).read_text().splitlines():
         case = json.loads(line)
         with tf.Graph().as_default():
-            output = {kind.__name__: kind for kind in KINDS}[case["kind"]](case)
+            output = globals()[case["kind"]](case)
         lines.append(json.dumps({**case, "output": plain(output)}, separators=(",", ":")) + "\n")
     Path(target).write_text("".join(lines))
 

@@ -1,11 +1,25 @@
 """Runs a case of testdata/lingvo/record.py here, and checks it against Lingvo's `output`."""
 
+import re
 from collections import Counter
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 
 import pipeline
+
+NMT = "tasks/mt/testdata/wmt14_ende_wpm_32k_test.tfrecord"
+MLPERF = "tasks/mt/testdata/translate_ende_wmt32k-train-00511-of-00512"
+
+
+def documented(marker):
+    """The names that the code block of docs/lingvo.md with this text defines."""
+    page = (Path(__file__).parents[2] / "docs/lingvo.md").read_text("utf-8")
+    (code,) = (each for each in re.findall(r"(?s)```py\w*\n(.*?)```", page) if marker in each)
+    namespace = {"pipeline": pipeline}
+    exec(code, namespace)
+    return namespace
 
 
 def array_of(recorded):

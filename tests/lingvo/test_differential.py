@@ -12,6 +12,7 @@ from helpers import write_lines
 
 from pipeline import Mass, Ragged
 from tests.lingvo import cases, comparing
+from tests.lingvo.comparing import MLPERF, NMT
 
 # Each slice pays for one import of TensorFlow.
 SLICES = [
@@ -147,3 +148,21 @@ def test_denoising_and_mixing_have_lingvos_rates(through_lingvo, tmp_path):
     (case,) = through_lingvo([{"kind": "text_packed_input", "params": params, "batches": 12}])
     ours = list(comparing.make_input(params).take(12))
     np.testing.assert_allclose(rates(ours), rates(comparing.batches_of(case)), atol=0.04)
+
+
+def test_the_documented_recipes_for_translation_records(lingvo_data, through_lingvo):
+    recipes = comparing.documented("def nmt_input")
+    paths = {"NmtInput": lingvo_data / NMT, "MlPerfInput": lingvo_data / MLPERF}
+    generated = [
+        {"kind": "records_input", "class": name, "path": str(path), "buckets": [[20, 50], [8, 4]]}
+        for name, path in paths.items()
+    ]
+    for case, recipe in zip(through_lingvo(generated), ("nmt_input", "mlperf_input"), strict=True):
+        ours = recipes[recipe](case["path"], *case["buckets"]).take(20)
+        for own, theirs in zip(ours, comparing.batches_of(case), strict=True):
+            for side, fields in theirs.items():
+                real = fields["paddings"] == 0
+                # Lingvo leaves the segment ids at 0, and last labels in the padding of `tgt.ids`.
+                for name in fields.keys() - {"segment_ids"}:
+                    expected = fields[name] * (real if name == "ids" else 1)
+                    np.testing.assert_array_equal(own[side][name], expected, f"{side}.{name}")
