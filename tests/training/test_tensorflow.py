@@ -79,3 +79,15 @@ def test_keras_fits(pairs):
         triples, epochs=3, steps_per_epoch=20, shuffle=False, verbose=0
     ).history["loss"]
     assert last < 0.7 * first
+
+
+def test_the_outputs_before_an_error_arrive():
+    def checked(example):
+        if example["n"] == 2:
+            raise ValueError("no twos")
+        return example
+
+    outputs = iter(pipeline.from_arrays({"n": [0, 1, 2]}).map(checked).to_tensorflow())
+    assert [next(outputs)["n"], next(outputs)["n"]] == [0, 1]
+    with pytest.raises(tf.errors.OpError, match="no twos"):
+        next(outputs)
