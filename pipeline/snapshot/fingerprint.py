@@ -317,6 +317,8 @@ class Fingerprint:
             self._give_up(f"a {kind.__qualname__}")
             return
         if not isinstance(reduced, str):
+            if kind.__module__.startswith("pipeline.") and len(reduced) > 2:
+                reduced = (*reduced[:2], _without_caches(kind, reduced[2]), *reduced[3:])
             self._add((kind, *reduced[:3], *(list(items or ()) for items in reduced[3:5])))
         elif package := installed_as(getattr(value, "__module__", None) or kind.__module__):
             self._note("named", package, getattr(value, "__module__", None), reduced)
@@ -324,6 +326,13 @@ class Fingerprint:
             self._add((kind, value.__wrapped__))
         else:
             self._add((kind, reduced, getattr(value, "__dict__", None)))
+
+
+def _without_caches(kind: type, state: Any) -> Any:
+    """What our own objects work out on first use follows from the rest of their state."""
+    if not isinstance(state, dict):
+        return state
+    return {k: v for k, v in state.items() if not isinstance(getattr(kind, k, 0), cached_property)}
 
 
 def _is_importable(value: Any) -> bool:

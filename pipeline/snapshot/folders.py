@@ -15,7 +15,7 @@ from typing import Any
 from pipeline.snapshot.options import pinned
 from pipeline.sources.files import PathLike, filesystem, is_url
 
-_SYNC_BYTES, _QUICK_SYNC_SECONDS = 1 << 20, 0.01
+_SYNC_BYTES, _QUICK_SYNC_SECONDS = 4 << 20, 0.01
 
 # The bytes between each start and its stop. It may run on any thread.
 ReadRanges = Callable[[list[int], list[int]], list[bytes]]

@@ -21,13 +21,13 @@ class UnstorableError(TypeError):
 def describe_dtype(dtype: np.dtype) -> Any:
     if dtype.kind == "T":
         return "T"
-    if dtype.kind == "V" and dtype.names is None and dtype.type is not np.void:
+    if dtype.type.__module__.startswith("ml_dtypes"):
         return dtype.name  # Such as bfloat16, which NumPy knows only by the name.
     return dtype_to_descr(dtype)
 
 
 def described_dtype(description: Any) -> np.dtype:
-    if isinstance(description, str) and "float" in description:
+    if isinstance(description, str) and description != "T" and description[0].isalpha():
         import ml_dtypes  # noqa: F401  # It registers those names.
     return descr_to_dtype(description)
 

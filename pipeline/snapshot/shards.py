@@ -32,7 +32,7 @@ class ShardReader:
 
     def checked(self, numbers: np.ndarray) -> Iterator[memoryview]:
         """The blocks as they are stored, in the order given."""
-        manifest, blocks = self._manifest, {}
+        manifest, blocks = self._manifest, dict[int, memoryview]()
         ordered = np.sort(numbers)
         shards = np.searchsorted(manifest.first_blocks, ordered, "right") - 1
         for shard in dict.fromkeys(shards.tolist()):
@@ -57,9 +57,10 @@ class ShardReader:
         except FileNotFoundError:
             check_size(self._folder, name, manifest.shard_sizes[name])
             raise
-        for (first, end), data in zip(runs, map(memoryview, fetched), strict=True):
+        for (first, end), data in zip(runs, fetched, strict=True):
+            view = memoryview(data)
             for i in range(first, end):
-                block = data[starts[i] - starts[first] : stops[i] - starts[first]]
+                block = view[starts[i] - starts[first] : stops[i] - starts[first]]
                 if xxh3_64_intdigest(block) != checksums[i]:
                     raise DataError(
                         f"{self._folder.path_of(name)}: the block at byte {starts[i]} is cut or"

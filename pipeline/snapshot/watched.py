@@ -31,7 +31,7 @@ def settle(paths: Iterable[str]) -> None:
 
 
 def stamp_of(path: str) -> str:
-    """Empty if there is no such file. A pattern's stamp is a digest of the names that it matches."""
+    """Empty if there is no such file. A pattern's stamp is a digest of the names it matches."""
     try:
         file = File.at(path)
     except (OSError, ValueError):

@@ -141,6 +141,11 @@ def test_the_vocabulary(tmp_path, cache, corpus, testdata):
     assert len(manifests(cache)) == 4
 
 
+def test_reading_does_not_change_a_sources_fingerprint(cache, testdata):
+    pairs = pipeline.read_tsv(testdata / "sample.tsv", columns=["src", "tgt"])
+    assert everything(pairs.snapshot(cache)) == everything(pairs.snapshot(cache, mode="read"))
+
+
 def test_a_dataset_or_a_file_behind_an_iterable(cache, corpus):
     inner = pipeline.read_text(corpus)
     for factory in (lambda: inner, lambda: [{"text": corpus.read_text().strip()}]):
