@@ -23,6 +23,7 @@ from pipeline.sources.files import File, Files, is_url
 # Part of the order of a shuffle, and so of saved state.
 _PIECE_BYTES, _PIECE_ROWS = 1 << 20, 16_384
 _WHOLE_GROUP_BYTES = 4 << 20
+_PIECES_DECODED = 4  # At a time: Arrow's threads gain nothing on less.
 
 
 @contextmanager
@@ -133,8 +134,10 @@ class Parquet(SequentialSource):
         if size <= _WHOLE_GROUP_BYTES:  # Then any thread can decode it, and resuming need not.
             yield partial(self._whole_group, chunk, row)
             return
-        for batch in self._batches(chunk, max(1, _PIECE_BYTES * sizes.num_rows // size)):
-            yield partial(self._piece, batch, chunk, row)
+        rows = max(1, _PIECE_BYTES * sizes.num_rows // size)
+        for batch in self._batches(chunk, _PIECES_DECODED * rows):
+            for start in range(0, len(batch), rows):
+                yield partial(self._piece, batch.slice(start, rows), chunk, row + start)
             row += len(batch)
 
     def _batches(self, chunk: int, rows: int) -> Generator[Any, None, None]:

@@ -18,7 +18,7 @@ from pipeline.sources.streams import Stream, is_utf8, open_utf8
 LF, CR = b"\n\r"
 CR_ONLY = "lines end in CR alone, as on old Macs; save the file with LF or CRLF line ends"
 
-_STREAM_PIECE_BYTES = 512 << 10  # Part of the order of a shuffle, and so of saved state.
+_STREAM_PIECE_BYTES = 1 << 20  # Part of the order of a shuffle, and so of saved state.
 HEAD_LINES = 10_000
 _UNCLOSED = "a quote that opens in this record is not closed"
 _OTHER_FILES = {

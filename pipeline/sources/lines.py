@@ -145,7 +145,8 @@ class SeekableLines(_Lines, ChunkedFiles):
 
     @property
     def chunks_per_block(self) -> int:
-        return self.chunks_in(BLOCK_BYTES)
+        # Scans are so quick that in smaller blocks the threads mostly wait for the GIL.
+        return self.chunks_in(2 * BLOCK_BYTES)
 
     def read(self, chunks: np.ndarray) -> Piece:
         order = np.argsort(chunks)

@@ -26,7 +26,7 @@ SUFFIXES = {
     ".zstd": "zstd",
 }
 
-_PART_BYTES = 512 << 10  # No step of decompression makes more, whatever its input claims.
+_PART_BYTES = 1 << 20  # No step of decompression makes more, whatever its input claims.
 _Parts = Generator[bytes, None, None]
 
 # What cannot be decoded becomes a lone surrogate, and so invalid UTF-8 in the line that holds it.
