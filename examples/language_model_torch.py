@@ -69,8 +69,6 @@ def main(args):
     device = torch.device(args.device)
     if device.type == "cuda":
         torch.cuda.set_device(device.index or int(os.environ.get("LOCAL_RANK", 0)))
-    if ranks > 1:
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
 
     tokenizer = pipeline.SentencePieceTokenizer(args.spm_model)
     batches = iter(
@@ -94,7 +92,11 @@ def main(args):
         done = saved["step"]
         for name, part in parts.items():
             part.load_state_dict(saved[name])
-    replica = nn.parallel.DistributedDataParallel(model) if ranks > 1 else model
+    replica = model
+    if ranks > 1:
+        # After the optimizer, whose imports would hold on to the group and keep its threads alive.
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        replica = nn.parallel.DistributedDataParallel(model)
 
     waits, started = [], time.perf_counter()
     for step in range(done + 1, args.steps + 1):
@@ -122,6 +124,8 @@ def main(args):
             f"waiting for data: {waits[0]:.2f} s for the first batch, then {share:.2%} of the time"
         )
     if ranks > 1:
+        dist.barrier()
+        del replica  # It holds the group too, and a thread of that may abort the exit.
         dist.destroy_process_group()
 
 
