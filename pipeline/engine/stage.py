@@ -17,7 +17,7 @@ from pipeline.columns.hashing import scramble
 from pipeline.engine.block import START, Block, Counts, Cursor, Position, Steps
 from pipeline.engine.table import Columns, Table
 from pipeline.engine.threads import Workers, default_threads
-from pipeline.engine.values import Kind, Spec, element_type
+from pipeline.engine.values import Kind, Spec, spec_of_batches
 from pipeline.errors import DataError
 
 Level = Literal["examples", "rows", "batches"]  # What one output is; "rows" are packed ones.
@@ -127,6 +127,10 @@ class Stage(ABC):
         """The outputs in a range that lies within `length`, if they can be reached directly."""
         return None
 
+    def built(self, workers: Workers) -> Stage:
+        """For a stage that stores its output, the source that reads it. Otherwise this stage."""
+        return self
+
     def present(self, row: dict[str, Any]) -> Any:
         """An output, or a spec, in the form that users see. Inside, columns are always flat."""
         return self.inputs[0].present(row) if self.inputs else row
@@ -208,9 +212,8 @@ class Stage(ABC):
             raise DataError("the dataset is empty, so its columns have no known dtypes or shapes")
         if self.level != "batches" or not isinstance(table, Columns):
             return table.spec()
-        # A function made these batches. If its input keeps one shape, its output is taken to.
-        fixed = any(_is_fixed(stage.spec()) for stage in self.inputs)
-        return _spec_of_batch(next(table.rows()), fixed)
+        given = [spec for stage in self.inputs for spec in stage.spec().values()]
+        return spec_of_batches(list(table.rows()), given)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -234,17 +237,6 @@ class Transform(Stage):
     @property
     def endless(self) -> bool:
         return self.upstream.endless
-
-
-def _spec_of_batch(value: Any, fixed: bool) -> Any:
-    if isinstance(value, Mapping):
-        return {name: _spec_of_batch(inner, fixed) for name, inner in value.items()}
-    array = np.asarray(value)
-    return Spec(element_type(array), array.shape if fixed else (None,) * array.ndim)
-
-
-def _is_fixed(spec: Any) -> bool:
-    return all(map(_is_fixed, spec.values())) if isinstance(spec, dict) else None not in spec.shape
 
 
 class _IdleWatch:

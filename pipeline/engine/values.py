@@ -1,6 +1,6 @@
 """What kinds of column there are, and how Python values become one."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from operator import is_not
 from typing import Any, Literal, NamedTuple
 
@@ -36,6 +36,31 @@ def spec_of(column: Column) -> Spec:
     if isinstance(column, Ragged):
         return Spec(element_type(column.buffer), (None, *column.buffer.shape[1:]))
     return Spec(column.dtype, column.shape[1:])
+
+
+def spec_of_batches(batches: Sequence[Any], given: Sequence[Any]) -> Any:
+    """The spec of batches that a function made of ones with the specs `given`.
+
+    Only a size that the function was given, and keeps in all these batches, counts as fixed.
+    """
+    if isinstance(batches[0], Mapping):
+        return {name: spec_of_batches([b[name] for b in batches], given) for name in batches[0]}
+    known = {pair for shape in _shapes(given) for pair in enumerate(shape)}
+    arrays = [np.asarray(batch) for batch in batches]
+    shape = tuple(
+        size
+        if {array.shape[axis : axis + 1] for array in arrays} == {(size,)}
+        and (axis, None) not in known
+        and ((axis, size) in known or (axis > 1 and (1, None) not in known))
+        else None
+        for axis, size in enumerate(arrays[0].shape)
+    )
+    return Spec(element_type(arrays[0]), shape)
+
+
+def _shapes(specs: Iterable[Any]) -> Iterator[tuple[int | None, ...]]:
+    for spec in specs:
+        yield from _shapes(spec.values()) if isinstance(spec, Mapping) else [spec.shape]
 
 
 def element_type(array: np.ndarray) -> Any:

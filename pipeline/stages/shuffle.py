@@ -2,13 +2,14 @@
 
 import warnings
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf
 from typing import Any
 
 from pipeline.columns.hashing import permutation
 from pipeline.engine.block import START, Step, Steps
 from pipeline.engine.stage import Request, Stage, Transform
+from pipeline.engine.threads import Workers
 from pipeline.engine.windows import WINDOW_BYTES, WINDOW_ROWS, WindowReader
 from pipeline.sources.base import SequentialSource
 
@@ -29,11 +30,18 @@ class Shuffle(Transform):
     def makes_windows(self) -> bool:
         return True
 
+    def _input(self, request: Request) -> Stage:
+        if "_stored" not in vars(self):
+            vars(self)["_stored"] = _counting_in_chunks(self.upstream, request.workers, False)
+        return vars(self)["_stored"]
+
     def steps(self, request: Request, state: Any) -> Steps:
         position, window = state or (START, 0)
         seed = self.seed_for(self.seed)
         limits = (self.buffer_size, inf) if self.buffer_size else (WINDOW_ROWS, WINDOW_BYTES)
-        with WindowReader(self.upstream, request._replace(shuffle_seed=seed), position) as reader:
+        with WindowReader(
+            self._input(request), request._replace(shuffle_seed=seed), position
+        ) as reader:
             while reader.more():
                 rows, last = reader.look_ahead(*limits)
                 if not last:
@@ -67,6 +75,21 @@ class Reshuffle(Shuffle):
         with closing(self.upstream.open(request, state)) as blocks:
             for block in blocks:
                 yield block.step(block.table)
+
+
+def _counting_in_chunks(stage: Stage, workers: Workers, counted: bool) -> Stage:
+    """The recipe with its snapshot built and read as a source, if a stage counts rows after it.
+
+    Such a stage lets a shuffle permute chunks only if it knows them, and a snapshot that may not
+    exist yet has none.
+    """
+    if not isinstance(stage, Transform) or isinstance(stage, Shuffle) or stage.level != "examples":
+        return stage
+    if stage.name == "snapshot":
+        return stage.built(workers) if counted and stage.parameters()["stored"] else stage
+    counted |= stage.name in ("enumerate", "take", "skip", "shard")
+    above = _counting_in_chunks(stage.upstream, workers, counted)
+    return stage if above is stage.upstream else replace(stage, upstream=above)
 
 
 def _warn_of_few_streams(stage: Stage) -> None:

@@ -51,6 +51,12 @@ def test_wrong_sizes(size):
         NUMBERS.batch(size)
 
 
+def test_the_spec_after_a_function_fixes_only_sizes_that_it_keeps():
+    batches = from_arrays({"x": np.eye(4)}).batch(2, drop_remainder=True)
+    spec = batches.map(lambda b: {"same": b["x"] + 1, "ones": b["x"][b["x"] > 0][None]}).spec
+    assert (spec["same"].shape, spec["ones"].shape) == ((2, 4), (None, None))
+
+
 def test_indexing():
     batches = NUMBERS.rename(x="y").batch(2)
     assert (NUMBERS[3], batches[1]["y"].tolist(), batches[-1]["y"].tolist()) == (

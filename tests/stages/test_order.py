@@ -2,7 +2,7 @@ from itertools import islice
 
 import numpy as np
 import pytest
-from helpers import column, write_lines
+from helpers import assert_resumes_everywhere, column, write_lines
 
 from pipeline import DataError, from_arrays, mix, read_text
 
@@ -46,6 +46,18 @@ def test_enumerate_take_and_skip_count_in_file_order_under_a_shuffle(sorted_line
     taken = [int(example["text"]) for example in sorted_lines.take(6001).shuffle(buffer_size=200)]
     assert sorted(taken) == list(range(6001))
     assert_well_mixed(taken)
+
+
+def test_counting_after_a_snapshot_does_not_spoil_the_shuffle(sorted_lines, tmp_path):
+    stored = sorted_lines.snapshot(tmp_path / "cache").enumerate().skip(7)
+    parts = [
+        stored.shuffle(buffer_size=200),
+        sorted_lines.snapshot(tmp_path / "cache").shard(2, 1).enumerate().shuffle(buffer_size=200),
+    ]
+    assert all(int(example["text"]) == example["index"] for example in parts[0])
+    for part in parts:
+        assert_well_mixed(column(part, "index"))
+        assert_resumes_everywhere(part.batch(2000))
 
 
 def test_seeds_and_passes_each_have_their_own_order():
