@@ -15,6 +15,7 @@ from pipeline.lingvo.noise import Denoise, Mass
 from pipeline.lingvo.pairs import SIDES, poor_scores
 from pipeline.tokenizers.ascii import AsciiTokenizer
 from pipeline.tokenizers.base import Tokenizer
+from pipeline.tokenizers.foreign import as_tokenizer
 
 # In Lingvo these name things, size its thread pools or steer its summaries and its trainer.
 WITHOUT_EFFECT = frozenset(
@@ -33,7 +34,9 @@ WITHOUT_EFFECT = frozenset(
         "target_language",
     }
 )
-_READER_OPTIONS = frozenset({"bad_records", "encoding", "extra_fields", "max_record_bytes"})
+_READER_OPTIONS = frozenset(
+    {"bad_records", "encoding", "extra_fields", "max_record_bytes", "quoted", "skip_lines"}
+)
 
 
 @dataclass(kw_only=True)
@@ -56,8 +59,8 @@ class Params:
     task_to_src_lang_map: Sequence[int] = ()
     task_to_tgt_lang_map: Sequence[int] = ()
 
-    tokenizer: Tokenizer | None = field(default_factory=AsciiTokenizer)
-    tokenizer_dict: Mapping[str, Tokenizer] = field(default_factory=dict)
+    tokenizer: Any = field(default_factory=AsciiTokenizer)
+    tokenizer_dict: Mapping[str, Any] = field(default_factory=dict)
     source_max_length: int | None = None
     target_max_length: int | None = 300
     keep_truncated: bool = False
@@ -120,6 +123,8 @@ class Params:
         ):
             for name in names:
                 setattr(self, name, check(name, getattr(self, name), least))
+        if self.mass_task_ids is not None:
+            self.mass_task_ids = _wholes("mass_task_ids", self.mass_task_ids, 0)
 
     def _check_reading(self) -> None:
         one_of("input_file_type", self.input_file_type, ("tsv", "sentence_proto"))
@@ -162,22 +167,18 @@ class Params:
     def _tokenizers(self) -> dict[str, Tokenizer]:
         for key in self.tokenizer_dict:
             one_of("a key of tokenizer_dict", key, (*SIDES, "default"))
-        default, tokenizers = self.tokenizer_dict.get("default", self.tokenizer), {}
-        for side in SIDES:
-            tokenizer = self.tokenizer_dict.get(side, default)
-            if not isinstance(tokenizer, Tokenizer):
-                raise TypeError(
-                    f"the {side} side needs a tokenizer, such as WpmTokenizer(path), not"
-                    f" {tokenizer!r}"
-                )
+        default = self.tokenizer_dict.get("default", self.tokenizer)
+        given = {side: self.tokenizer_dict.get(side, default) for side in SIDES}
+        wrapped = {id(each): as_tokenizer(each) for each in given.values()}
+        tokenizers = {side: wrapped[id(each)] for side, each in given.items()}
+        for side, tokenizer in tokenizers.items():
             if tokenizer.append_eos and tokenizer.eos_id is None:
-                raise ValueError(f"the {side} tokenizer has no EOS id; give it append_eos=False")
-            tokenizers[side] = tokenizer
+                raise ValueError(f"the {side} tokenizer has no EOS id; see as_tokenizer(eos_id=)")
         return tokenizers
 
     def sos_id(self, side: str) -> int:
         if (sos_id := self.tokenizers[side].sos_id) is None:
-            raise ValueError(f"the {side} tokenizer has no id to start a target with")
+            raise ValueError(f"the {side} tokenizer has no BOS id; see as_tokenizer(bos_id=)")
         return sos_id
 
     @property

@@ -85,13 +85,14 @@ def read_columns(files: Files, names: Sequence[str], options: Mapping[str, Any])
     fields = 0 if options.get("extra_fields") else _usual_fields(paths, len(names), options)
     columns = [*names, *(f"column {i + 1}" for i in range(len(names), fields))]
     dtypes = {"score": "float32"} if "score" in names else {}
-    return read_tsv(paths, columns, dtypes=dtypes, header=False, quoted=False, **options)._stage
+    return read_tsv(
+        paths, columns, dtypes=dtypes, header=False, **{"quoted": False, **options}
+    )._stage
 
 
 def _usual_fields(paths: Sequence[str], least: int, options: Mapping[str, Any]) -> int:
     """The number of fields that most of the first lines have."""
-    reading = {**options, "bad_records": "skip"}
-    reading.pop("extra_fields", None)
-    lines = read_text(paths, **reading).take(_SAMPLED_LINES).prefetch(threads=0)
+    reading = {name: options[name] for name in options.keys() & {"encoding", "max_record_bytes"}}
+    lines = read_text(paths, bad_records="skip", **reading).take(_SAMPLED_LINES).prefetch(threads=0)
     counts = [row["text"].count("\t") + 1 for row in lines if row["text"].strip()]
     return int(np.bincount([count for count in counts if count >= least] or [least]).argmax())

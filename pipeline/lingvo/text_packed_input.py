@@ -22,6 +22,7 @@ from pipeline.stages.shuffle import Shuffle
 from pipeline.stages.tokenize import Tokenize
 
 _SMALL_INPUT_BYTES = 256 << 10  # Up to this, an input is read once for all its passes.
+_LEAST_SHUFFLED = 4096  # Smaller windows would only be slower.
 _BUCKET_WINDOW_BYTES = 8 << 20  # With given bounds any size gives the same batches; this is quick.
 
 
@@ -86,7 +87,7 @@ class _Recipe:
     def _mixed(self, stages: Sequence[Stage], weights: Sequence[float], salt: int = 0) -> Stage:
         if len(stages) == 1:
             return stages[0]
-        return Mix(tuple(stages), tuple(weights), self.p.file_random_seed + salt)
+        return Mix(tuple(stages), tuple(weights), _own_seed(self.p.file_random_seed, salt))
 
     def _records(self, files: Files, source: int) -> Stage:
         p = self.p
@@ -97,10 +98,12 @@ class _Recipe:
             names = names[:1] if p.is_monolingual(source) else names
             stage = read_columns(files, names, p.reader_options)
         count = None if p.repeat_count < 0 else p.repeat_count
-        seed = None if p.require_sequential_order else p.file_random_seed + (source << 32)
+        seed = None if p.require_sequential_order else _own_seed(p.file_random_seed, source)
         if sum(files.identity()) <= _SMALL_INPUT_BYTES:
             return Cycle(stage, count, seed)
-        return Repeat(stage if seed is None else Shuffle(stage, seed, p.file_buffer_size), count)
+        if seed is not None:
+            stage = Shuffle(stage, seed, max(p.file_buffer_size, _LEAST_SHUFFLED))
+        return Repeat(stage, count)
 
     def _tokenized(self, source: int) -> Stage:
         p, widths, tokenizers = self.p, self.widths, self.p.tokenizers
@@ -127,14 +130,14 @@ class _Recipe:
     def _pairs(self, group: range) -> Stage:
         p = self.p
         weights = [self.sources[i].weight for i in group]
-        stage = self._mixed([self._tokenized(i) for i in group], weights, group.stop << 32)
+        stage = self._mixed([self._tokenized(i) for i in group], weights, group.stop)
         limits = {side: min(self.widths[side], p.bucket_upper_bound[-1]) for side in SIDES}
         texts = ("src_text", "tgt_text") if p.input_file_type == "tsv" else ()
         filled = (*texts, *SIDES) if p.packing_factor else texts
         unscored = tuple(filter(p.is_monolingual, group))
         stage = FilterPairs(stage, limits, filled, p.quality_score_filter_fn, unscored)
         # Every group gets the same stages, so that their batches have the same columns.
-        seed = p.seed + (group.start << 32)
+        seed = _own_seed(p.seed, group.start)
         if p.mass and (masked := tuple(filter(p.is_masked, self.all))):
             sos_ids = p.sos_id("src"), p.sos_id("src" if len(masked) == len(self.all) else "tgt")
             stage = MaskPairs(stage, masked, seed, p.mass, *sos_ids)
@@ -166,3 +169,8 @@ class _Recipe:
         return PackByFactor(
             pairs, widths, p.batch_rows[0], p.batch_pairs, p.flush_every_n, pad_remainder=True
         )
+
+
+def _own_seed(seed: int, number: int) -> int:
+    """For one of several like stages. Unlike `seed + number`, it is no other run's seed."""
+    return seed + (number << 32)

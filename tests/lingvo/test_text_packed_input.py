@@ -17,6 +17,7 @@ from pipeline import (
     Mass,
     TextPackedInput,
     WpmTokenizer,
+    as_tokenizer,
     pack_sequences,
 )
 
@@ -35,6 +36,7 @@ NOISE = {
 @pytest.fixture
 def as_if_large(monkeypatch, small_windows):
     monkeypatch.setattr("pipeline.lingvo.text_packed_input._SMALL_INPUT_BYTES", 0)
+    monkeypatch.setattr("pipeline.lingvo.text_packed_input._LEAST_SHUFFLED", 1)
     monkeypatch.setattr("pipeline.lingvo.packing.WINDOW_ROWS", 60)
 
 
@@ -109,7 +111,9 @@ def test_resumes_and_ignores_the_thread_count(request, of_sample, mode, large):
     if large:
         request.getfixturevalue("as_if_large")
     flushing = {} if mode == "auto" else {"flush_every_n": 45, "bucket_adjust_every_n": 30}
-    dataset = of_sample(**MODES[mode], **NOISE, **flushing, repeat_count=1 if large else 2)
+    dataset = of_sample(
+        **MODES[mode], **NOISE, **flushing, repeat_count=1 if large else 2, file_buffer_size=50
+    )
     assert_resumes_everywhere(dataset.prefetch(threads=0), every=11)
     assert everything(dataset.prefetch(threads=3)) == everything(dataset.prefetch(threads=0))
 
@@ -216,6 +220,14 @@ def test_files_as_people_save_them(tmp_path):
     for pattern in (paths, "text:{},{}".format(*paths), [f"text:{path}" for path in paths]):
         dataset = TextPackedInput(pattern, require_sequential_order=True, repeat_count=1)
         assert texts(dataset) == ["src", '"a\rb', "c"]
+
+
+def test_reader_options_and_a_tokenizer_from_elsewhere(of_lines):
+    tokenizer = as_tokenizer(lambda text: [len(text)], bos_id=8, eos_id=9)
+    lines = ["A title", '"a\tb"\t"c"', "d\tef"]
+    (batch,) = of_lines(lines, skip_lines=1, quoted=True, tokenizer=tokenizer, target_max_length=2)
+    assert (batch.src.ids.tolist(), batch.tgt.ids.tolist()) == ([[3, 9], [1, 9]], [[8, 1], [8, 2]])
+    assert texts(of_lines(["a\tb", "c\td\tnote"], extra_fields=True), "tgt") == ["b", "d"]
 
 
 @pytest.fixture
@@ -418,7 +430,7 @@ def test_batches_pass_through_a_torch_data_loader(of_sample, workers):
     [
         ({"packing_facter": 2}, TypeError, "did you mean 'packing_factor'"),
         ({"use_per_host_infeed": True}, TypeError, "does not support"),
-        ({"tokenizer": "vocab.txt"}, TypeError, "needs a tokenizer"),
+        ({"tokenizer": "vocab.txt"}, TypeError, "tokenizer"),
         ({"bucket_batch_limit": 8}, TypeError, r"such as \[8\]"),
         ({"tokenizer_dict": {"source": None}}, ValueError, "tokenizer_dict"),
         ({"packing_factor": 0.5}, ValueError, "at least 1"),

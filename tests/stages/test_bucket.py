@@ -50,10 +50,6 @@ def test_equals_the_obvious_batcher_across_windows(monkeypatch, lengths, limits,
     assert column(batches, "index") == slow_batcher(lengths, [2, 5, 9], limits, flush_every_n)
 
 
-def adjusting(examples, bounds, limits, every, **options):
-    return Dataset(Bucket(examples._stage, bounds, limits, adjust_every_n=every, **options))
-
-
 @given(
     lengths=st.lists(st.integers(0, 9), min_size=1, max_size=60),
     limits=st.tuples(*[st.integers(1, 5)] * 3),
@@ -62,7 +58,9 @@ def adjusting(examples, bounds, limits, every, **options):
 )
 def test_adjusts_as_the_obvious_batcher_does(monkeypatch, lengths, limits, flush_every_n, every):
     monkeypatch.setattr("pipeline.stages.bucket.WINDOW_ROWS", 7)
-    batches = adjusting(of_lengths(*lengths), (2, 5, 9), limits, every, flush_every_n=flush_every_n)
+    batches = of_lengths(*lengths).bucket(
+        (2, 5, 9), limits, adjust_every_n=every, flush_every_n=flush_every_n
+    )
     expected = slow_batcher(lengths, [2, 5, 9], limits, flush_every_n, every)
     assert column(batches, "index") == expected
     examples = [example for batch in batches for example in unpack(batch)]
@@ -70,7 +68,7 @@ def test_adjusts_as_the_obvious_batcher_does(monkeypatch, lengths, limits, flush
 
 
 def test_adjusted_bounds_follow_the_lengths(small_windows):
-    batches = adjusting(of_lengths(*[3, 6] * 6, *[2, 7, 9] * 9), (1, 2, 9), 3, 6)
+    batches = of_lengths(*[3, 6] * 6, *[2, 7, 9] * 9).bucket((1, 2, 9), 3, adjust_every_n=6)
     widths = [batch["ids"].shape[1] for batch in batches]
     assert widths[:4] == [9, 9, 3, 6]
     assert set(widths[-4:]) == {2, 7, 9}
@@ -160,6 +158,7 @@ def test_speech_is_bucketed_by_frames():
         ({}, "batch_limits or max_tokens"),
         ({"upper_bounds": [4, 4], "batch_limits": 1}, "must rise"),
         ({"upper_bounds": [4, 8], "batch_limits": [1]}, "one for each"),
+        ({"max_tokens": 8, "adjust_every_n": 5}, "needs upper_bounds and batch_limits"),
         ({"max_tokens": 8, "by": "other"}, "no column 'other'"),
         ({"max_tokens": 8, "drop_remainder": True, "pad_remainder": True}, "not both"),
     ],
