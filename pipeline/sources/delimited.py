@@ -148,7 +148,7 @@ class Delimited(LineFormat):
         others = [each for each in SEPARATORS if line.count(each) == layout.used - 1 > 0]
         if "\r" in line:
             advice = f"Perhaps {CR_ONLY}"
-        elif width == 1 and others and not quoted:
+        elif width == 1 and others and not quoted and line.count('"') % 2 == 0:
             advice = f"Note that {wrong_separator(layout.separator, others[0])}"
         elif not quoted and (line.startswith('"') or f'{layout.separator}"' in line):
             advice = "If its fields are quoted, pass quoted=True"

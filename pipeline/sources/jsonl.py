@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import chain, repeat
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
@@ -68,14 +69,15 @@ class JsonLines(LineFormat):
                 ~np.fromiter(map(bytes.isspace, texts), bool) & (lines.lengths > 0)
             )
             try:
-                columns = self._columns(_records([texts[row] for row in rows.tolist()]))
+                columns = self._columns(list(map(texts.__getitem__, rows.tolist())))
             except BadLine as bad:
                 bad.rows = rows[bad.rows]
                 raise
         return Columns(columns, keys[rows]), {"filtered/blank_line": len(lines) - len(rows)}
 
-    def _columns(self, records: list[dict[str, Any]]) -> dict[str, Column]:
+    def _columns(self, texts: list[bytes]) -> dict[str, Column]:
         known = self.types.keys()
+        records = _records(texts, None if self.all_keys else tuple(known))
         if self.all_keys and not set(chain.from_iterable(records)) <= known:
             bad = [row for row, record in enumerate(records) if not record.keys() <= known]
             new = [key for key in records[bad[0]] if key not in known]
@@ -91,16 +93,29 @@ class JsonLines(LineFormat):
             column = _column(values, wanted)
             if column is None:
                 bad = [row for row, value in enumerate(values) if _column([value], wanted) is None]
-                raise BadLine(bad, _misfit(name, records[bad[0]], wanted))
+                record = records[bad[0]]
+                with suppress(BadLine):  # With all its keys, for the message.
+                    record = _records([texts[bad[0]]], None)[0]
+                raise BadLine(bad, _misfit(name, record, wanted))
             columns[name] = column
         return columns
 
 
-def _records(texts: list[bytes]) -> list[dict[str, Any]]:
-    from msgspec import DecodeError
+@lru_cache
+def _decoder(keys: tuple[str, ...] | None) -> Callable[[bytes], dict[str, Any]]:
+    """Given `keys`, it makes no objects for the values of the others."""
     from msgspec.json import Decoder
 
-    decode = Decoder(dict).decode
+    if not keys or not "".join(keys).isascii():  # msgspec does not match such keys of a TypedDict.
+        return Decoder(dict).decode
+    typed_dict: Any = TypedDict
+    return Decoder(typed_dict("Record", dict.fromkeys(keys, Any), total=False)).decode
+
+
+def _records(texts: list[bytes], keys: tuple[str, ...] | None) -> list[dict[str, Any]]:
+    from msgspec import DecodeError
+
+    decode = _decoder(keys)
     with suppress(DecodeError, RecursionError):
         return list(map(decode, texts))
     records, faults = [], {}

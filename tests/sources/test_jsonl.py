@@ -103,6 +103,12 @@ def test_a_bad_record_after_the_sample(lines, line, cause):
     assert len(list(read_jsonl(path, bad_records="skip"))) == 301
 
 
+def test_chosen_keys_may_have_any_name(lines):
+    path = lines(json.dumps({'a "é\\': 1, "meta": {}}), '{"other": []}')
+    rows, error = rows_and_error(read_jsonl(path, ['a "é\\']))
+    assert rows == [[1]] and "only ['other']" in error
+
+
 def test_one_json_document_is_refused_even_when_skipping(lines):
     with pytest.raises(DataError, match=r"line 1: .*one object a line"):
         list(read_jsonl(lines(json.dumps([{"t": "a"}], indent=1)), bad_records="skip"))
