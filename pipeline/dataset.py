@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pipeline.engine.checks import optional_whole, whole
+from pipeline.engine.checks import by_column, optional_whole, whole
 from pipeline.engine.iterator import (
     DatasetIterator,
     ReadAhead,
@@ -26,7 +26,7 @@ from pipeline.stages.bucket import Bucket
 from pipeline.stages.functions import Filter, Map, MapBlocks
 from pipeline.stages.mix import Mix
 from pipeline.stages.pack import Pack
-from pipeline.stages.positions import Enumerate, Repeat, Skip, Take
+from pipeline.stages.positions import Cut, Enumerate, Repeat, Skip, Take
 from pipeline.stages.rowwise import Rename, Select
 from pipeline.stages.shard import shard_of
 from pipeline.stages.shuffle import Reshuffle, Shuffle
@@ -146,7 +146,7 @@ class Dataset:
         return self._then(Select(self._stage, names))
 
     def rename(self, columns: Mapping[str, str] | None = None, /, **more: str) -> Dataset:
-        """Renames columns, given as `{"old": "new"}` or `old="new"`."""
+        """Renames columns, given as `{"old": "new"}` or `old="new"`, with their segment columns."""
         return self._then(Rename(self._stage, {**(columns or {}), **more}))
 
     def enumerate(self, column: str = "index") -> Dataset:
@@ -156,6 +156,8 @@ class Dataset:
     def tokenize(self, tokenizer: Any, *, bos: bool = False, eos: bool = True) -> Dataset:
         """Turns every text column, or those in `{column: tokenizer}`, into int32 ids."""
         if isinstance(tokenizer, Mapping):
+            if not tokenizer:
+                raise ValueError("tokenize needs a tokenizer for at least one column")
             wrapped = {id(each): as_tokenizer(each) for each in tokenizer.values()}
             tokenizer = {name: wrapped[id(each)] for name, each in tokenizer.items()}
         else:
@@ -213,17 +215,19 @@ class Dataset:
         return self._then(Repeat(self._stage, optional_whole("count", count, 0)))
 
     def take(self, count: int) -> Dataset:
-        """The first `count` outputs. Of shuffled examples, the same ones in every pass."""
+        """The first `count` outputs. Of a finite dataset, the same ones in every pass."""
         return self._cut(Take(self._stage, whole("count", count, 0)))
 
     def skip(self, count: int) -> Dataset:
         """All but the first `count` outputs: exactly those that `take(count)` leaves out."""
         return self._cut(Skip(self._stage, whole("count", count, 0)))
 
-    def _cut(self, stage: Stage) -> Dataset:
+    def _cut(self, stage: Cut) -> Dataset:
         shuffles = [each for each in stage.lineage() if isinstance(each, Shuffle)]
-        if shuffles and stage.level == "examples":
-            stage = Reshuffle(stage, shuffles[-1].seed, shuffles[-1].buffer_size)
+        # After dealing, ranks must stay in step, and their windows would differ.
+        dealt = any(each.name == "shard" and each.level != "examples" for each in stage.lineage())
+        if shuffles and stage.splits and not dealt:
+            return self._then(Reshuffle(stage, shuffles[-1].seed, shuffles[-1].buffer_size))
         return self._then(stage)
 
     def shard(self, num_shards: int, index: int, *, drop_remainder: bool = False) -> Dataset:
@@ -332,7 +336,7 @@ class Dataset:
                 self._stage,
                 widths,
                 strategy,
-                {**(aligned or {})},
+                by_column("aligned", aligned),
                 overlong,
                 segments,
                 _fills(pad_values),
@@ -435,8 +439,11 @@ def _names(names: str | Iterable[str]) -> tuple[str, ...]:
 
 
 def _wholes(name: str, values: Iterable[int]) -> tuple[int, ...]:
+    if not isinstance(values, Iterable):
+        raise TypeError(f"{name} must be a list of whole numbers, not {values!r}")
     return tuple(whole(f"each of {name}", value) for value in values)
 
 
 def _fills(pad_values: Mapping[str, float] | None) -> dict[str, Any]:
-    return {name: np.asarray(value).item() for name, value in (pad_values or {}).items()}
+    given = by_column("pad_values", pad_values)
+    return {name: np.asarray(value).item() for name, value in given.items()}

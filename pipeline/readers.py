@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pipeline.dataset import Dataset
-from pipeline.engine.checks import whole
+from pipeline.engine.checks import by_column, whole
 from pipeline.engine.values import as_column
 from pipeline.errors import DataError
 from pipeline.sources.arrays import Arrays
@@ -186,7 +186,8 @@ def from_arrow(
 
 def from_arrays(columns: Mapping[str, Any]) -> Dataset:
     """Examples from arrays, `Ragged`s, or lists of strings, numbers or sequences."""
-    return Dataset(Arrays({name: as_column(name, values) for name, values in columns.items()}))
+    given = by_column("from_arrays' argument", columns)
+    return Dataset(Arrays({name: as_column(name, values) for name, values in given.items()}))
 
 
 def from_iterable(factory: Callable[[], Iterable[Mapping[str, Any]]]) -> Dataset:

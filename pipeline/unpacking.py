@@ -22,6 +22,10 @@ def unpack(
     segments = {name: batch[name + SEGMENT_IDS] for name in batch if name + SEGMENT_IDS in batch}
     derived = {name + suffix for name in segments for suffix in (SEGMENT_IDS, SEGMENT_POS)}
     columns = {name: batch[name] for name in batch if name not in {*derived, EXAMPLE_MASK}}
+    if any(ids.ndim != 2 for ids in segments.values()):
+        raise ValueError("unpack takes a batch, not one row; call batch() after pack()")
+    if like is not None and like not in segments:
+        raise ValueError(f"unpack: like= must be one of {[*segments]}, not {like!r}")
     if outputs is not None:
         segments |= dict.fromkeys(outputs, _layout(segments, like, outputs))
         columns |= {name: np.asarray(array) for name, array in outputs.items()}
@@ -29,10 +33,10 @@ def unpack(
     mask = batch.get(EXAMPLE_MASK)
     if mask is not None:
         counts = mask.reshape(len(mask), -1).sum(axis=1)
-    elif columns.keys() - segments.keys():  # Per-example columns and no mask: one example a row.
-        counts = np.ones(len(next(iter(columns.values()))), np.int64)
     else:
-        counts = np.max([ids.max(axis=1, initial=0) for ids in segments.values()], axis=0)
+        counts = np.max([ids.max(axis=1, initial=0) for ids in segments.values()] or [[0]], axis=0)
+        if columns.keys() - segments.keys() and counts.max(initial=0) <= 1:  # Nothing is packed.
+            counts = np.ones(len(next(iter(columns.values()))), np.int64)
     first = offsets_of(counts)
 
     values: dict[str, Any] = {}
@@ -42,8 +46,17 @@ def unpack(
             example = (first[:-1, None] + segments[name] - 1)[real]
             lengths = np.bincount(example, minlength=first[-1])
             values[name] = Ragged(array[real], offsets_of(lengths))
+        elif mask is not None and array.shape[: mask.ndim] == mask.shape:
+            values[name] = array[mask]
+        elif array.ndim <= 1 or (mask is None and counts.max(initial=0) <= 1):  # One value a row.
+            values[name] = np.repeat(
+                array if array.ndim else np.full(len(counts), array), counts, 0
+            )
         else:
-            values[name] = array if mask is None else array[mask]
+            raise ValueError(
+                f"unpack: {name!r} has no segment ids of its own. If it has a value for each token,"
+                " pass it in the second argument; otherwise leave it out of the batch"
+            )
     return [dict(zip(values, row, strict=True)) for row in zip(*values.values(), strict=True)]
 
 

@@ -165,7 +165,7 @@ class _FunctionTokenizer(Tokenizer):
         self.function, self.vocab_size = function, None  # type: ignore[assignment]
 
     def _encode(self, texts: Text, room: Room) -> Ragged:
-        rows = list(map(self.function, texts))
+        rows = [self.function(text) for text in texts]
         try:
             ids = Ragged.from_rows(rows)
             values = ids.values

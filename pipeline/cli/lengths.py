@@ -11,8 +11,11 @@ def add_length_argument(parser: argparse.ArgumentParser, help: str) -> None:
 
 
 def _parse(text: str) -> dict[str, int]:
-    parts = (part.rpartition("=") for part in text.split(","))
-    return {name: positive(number) for name, _, number in parts}
+    parts = [part.rpartition("=") for part in text.split(",")]
+    lengths = {name: positive(number) for name, _, number in parts}
+    if len(lengths) < len(parts):
+        raise argparse.ArgumentTypeError("name each column once, as in src=128,tgt=256")
+    return lengths
 
 
 def row_lengths(given: dict[str, int], columns: Sequence[str]) -> dict[str, int]:

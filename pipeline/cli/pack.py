@@ -102,6 +102,8 @@ def _recipe(examples: Dataset, lengths: dict[str, int], args: argparse.Namespace
     size = args.batch_size or min(64, max(1, _BATCH_SLOTS // max(lengths.values())))
     if args.shuffle is not None:
         examples = examples.shuffle(seed=args.shuffle)
+    if args.strategy == "concat" and len(lengths) > 1:
+        raise ValueError("--strategy concat cuts one column; choose it with --columns")
     if args.strategy != "bucket":
         rows = examples.pack(lengths, strategy=args.strategy, overlong=args.overlong)
         return rows.batch(size)

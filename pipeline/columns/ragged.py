@@ -51,8 +51,10 @@ class Ragged:
     @classmethod
     def from_rows(cls: type[R], rows: Iterable[Any]) -> R:
         """Copies sequences into one column."""
-        arrays = [np.asarray(row) for row in rows]
         # An empty list has no dtype of its own, and NumPy's float64 would spread to the rest.
+        arrays = [
+            np.asarray(row, None if len(row) or hasattr(row, "dtype") else np.int64) for row in rows
+        ]
         filled = [array for array in arrays if len(array)]
         if filled:
             values = np.concatenate(filled)

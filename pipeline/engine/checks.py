@@ -20,6 +20,12 @@ def optional_whole(name: str, value: Any, least: int | None = 1) -> int | None:
     return None if value is None else whole(name, value, least)
 
 
+def by_column(name: str, value: Any) -> dict[str, Any]:
+    if value is not None and not hasattr(value, "items"):
+        raise TypeError(f"{name} must be a dict by column name, not {type(value).__name__}")
+    return {} if value is None else dict(value.items())
+
+
 def one_of(name: str, value: Any, choices: Collection[Any]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")

@@ -223,14 +223,14 @@ def _lay_out(
     for name, column in columns.items():
         if name not in widths:
             values = object_column(column) if isinstance(column, Bytes) else np.asarray(column)
-            fill = fills.get(name, blank(spec_of(column).dtype))
+            fill = _fill(name, fills, spec_of(column).dtype)
             yield name, _one_a_slot(values, counts, slots, fill), None
             continue
         sequences = as_sequences(column)
         placement = Placement(sequences.lengths, counts, widths[name])
         yield (
             name,
-            placement.values(sequences, fills.get(name, blank(element_type(sequences.buffer)))),
+            placement.values(sequences, _fill(name, fills, element_type(sequences.buffer))),
             name,
         )
         # Data that was packed before it was stored brings its own segment columns.
@@ -238,6 +238,14 @@ def _lay_out(
         if segments and not has_own:
             yield name + SEGMENT_IDS, placement.segment_ids(), name
             yield name + SEGMENT_POS, placement.segment_pos(), name
+
+
+def _fill(name: str, fills: Mapping[str, Any], element: Any) -> Any:
+    fill = fills.get(name, blank(element))
+    whole = name in fills and isinstance(element, np.dtype) and element.kind in "iu"
+    if whole and not (fill % 1 == 0 and np.iinfo(element).min <= fill <= np.iinfo(element).max):
+        raise ValueError(f"pad_values: column {name!r} holds {element}, and {fill!r} is not one")
+    return fill
 
 
 def blank(element: Any) -> Any:

@@ -119,6 +119,11 @@ class Stage(ABC):
         return None
 
     @property
+    def fills(self) -> Mapping[str, Any]:
+        """The `pad_values` given so far, which rows of padding added later must have too."""
+        return {name: fill for stage in self.inputs for name, fill in stage.fills.items()}
+
+    @property
     def makes_windows(self) -> bool:
         """Whether each block is a whole window, with borders that follow from the recipe."""
         return False

@@ -135,8 +135,8 @@ class Workers:
         drawn until the shares of those in flight add up to 1.
         """
         size = self.size if threads is None else threads
-        if size == 0:
-            yield from map(function, items)
+        if size == 0:  # Not the built-in map, which a StopIteration in `function` would end.
+            yield from (function(item) for item in items)
             return
 
         lane = _SHARED if threads is None else (label, threads)
@@ -180,7 +180,7 @@ class Workers:
         """As `map`, but a thread draws the items, until their shares of a buffer add up to 1."""
         if self.size == 0:
             with closing(items):
-                yield from map(function, items)
+                yield from (function(item) for item in items)
             return
         ready: deque[tuple[_Task[U], float]] = deque()
         held = 0.0

@@ -112,10 +112,18 @@ def as_column(name: str, values: Any, *, fixed: bool = False) -> Column:
         if types and all(issubclass(each, python_type) for each in types):
             return column_type.from_rows(values)
     if all(issubclass(each, int | float | complex | np.number | np.bool_) for each in types):
-        return np.array(values)
+        return _numbers(values, types)
     if all(issubclass(each, list | tuple | range) or hasattr(each, "__array__") for each in types):
         return _array_column(name, values, fixed)
     return object_column(values)
+
+
+def _numbers(values: Sequence[Any], types: set[type]) -> np.ndarray:
+    array = np.array(values)
+    if array.dtype.kind == "f" and types and all(issubclass(t, int | np.integer) for t in types):
+        # Past int64, as hashes are. Floats would round them.
+        return np.array(values, np.uint64) if min(values) >= 0 else object_column(values)
+    return array
 
 
 def _array_column(name: str, values: Sequence[Any], fixed: bool) -> Column:
@@ -130,7 +138,7 @@ def _array_column(name: str, values: Sequence[Any], fixed: bool) -> Column:
         check_shapes(name, [array.shape for array in arrays])
         return np.array(arrays)
     check_shapes(name, [(None, *array.shape[1:]) for array in arrays if len(array)])
-    return Ragged.from_rows(arrays)
+    return Ragged.from_rows(arrays if any(map(len, arrays)) else values)
 
 
 def check_shapes(name: str, shapes: Sequence[tuple[int | None, ...]]) -> None:
@@ -167,4 +175,8 @@ def join_columns(name: str, parts: Sequence[Column]) -> Column:
         check_shapes(name, [spec_of(part).shape for part in ragged if len(part.buffer)])
         return type(ragged[0]).concatenate(ragged)
     check_shapes(name, [spec_of(part).shape for part in parts])
-    return np.concatenate([np.asarray(part) for part in parts])
+    arrays = [np.asarray(part) for part in parts]
+    if {array.dtype.name for array in arrays} == {"int64", "uint64"}:
+        exact = np.uint64 if all((array >= 0).all() for array in arrays) else object
+        arrays = [array.astype(exact) for array in arrays]
+    return np.concatenate(arrays)

@@ -1,0 +1,1 @@
+"""Plans: where each example goes, worked out from lengths alone."""

@@ -1,6 +1,7 @@
 """Examples that are already in memory."""
 
 from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -62,12 +63,17 @@ class Arrays(SeekableSource):
         sizes = np.minimum(self._chunk_rows, self.length - starts)
         rows = span_indices(starts, sizes)
         index = slice(rows[0], rows[-1] + 1) if (np.diff(chunks) == 1).all() else rows
-        columns = {name: column[index] for name, column in self.columns.items()}
+        columns = self._columns_at(index)
         return Piece(Columns(columns, make_keys(np.repeat(chunks, sizes), rows)))
+
+    def _columns_at(self, index: Any) -> dict[str, Column]:
+        # A function that changes a nested object in place must not change later passes.
+        chosen = {name: column[index] for name, column in self.columns.items()}
+        return {name: deepcopy(c) if kind_of(c) == "object" else c for name, c in chosen.items()}
 
     def slice(self, start: int, stop: int) -> Columns:
         rows = np.arange(start, stop)
-        columns = {name: column[start:stop] for name, column in self.columns.items()}
+        columns = self._columns_at(np.s_[start:stop])
         return Columns(columns, make_keys(rows // self._chunk_rows, rows))
 
     def count_rows(self, chunks: range) -> int:

@@ -30,6 +30,10 @@ class Batching(Transform):
         need_columns(self.name, self.pad_values, self.upstream.kinds)
 
     @property
+    def fills(self) -> Mapping[str, Any]:
+        return {**self.upstream.fills, **self.pad_values}
+
+    @property
     def level(self) -> Level:
         return "batches"
 
@@ -51,7 +55,7 @@ class Batching(Transform):
             segments=self.upstream.level == "examples",
             masked=self.pad_remainder,
             fixed_height=fixed_height,
-            pad_values=self.pad_values,
+            pad_values=self.fills,
         )
         kept = np.flatnonzero((counts == limits) | (not self.drop_remainder))
         if len(kept) == len(counts):

@@ -115,6 +115,12 @@ class Bucket(Batching):
         if not names:
             raise ValueError("bucket: no column holds sequences; call tokenize() first")
         need_sequences(self.name, names, kinds)
+        others = [name for name, kind in kinds.items() if kind == "sequence" and name not in names]
+        if others and self.overlong in ("truncate", "split"):
+            raise ValueError(
+                f"bucket: overlong={self.overlong!r} would cut {list(names)} and not {others},"
+                " which would then no longer match; add those to by=, or use overlong='drop'"
+            )
         return names
 
     def _accept(self, window: Block) -> tuple[Columns, np.ndarray, Counts]:

@@ -15,6 +15,7 @@ from pipeline.engine.threads import Workers
 from pipeline.engine.values import Column, as_column, object_column
 from pipeline.engine.windows import WindowReader
 
+_BUFFERS = (np.ndarray, list)
 _CALLS_PER_BLOCK = 512  # Few enough that a slow function's first result comes soon.
 _MAP_BLOCK_ROWS = 4096  # With `BLOCK_BYTES`, it decides what a seeded `map_blocks` draws.
 
@@ -73,9 +74,11 @@ class _PerRow(_Calling):
                 for i in part:
                     check()
                     if seeds is None:
-                        results.append(function(rows[i]))
+                        result = function(rows[i])
                     else:
-                        results.append(function(rows[i], np.random.default_rng(seeds[i])))
+                        result = function(rows[i], np.random.default_rng(seeds[i]))
+                    is_new = type(result) is dict and result is not rows[i]
+                    results.append(_detached(result, rows[i]) if is_new else result)
             except Exception as error:
                 return results, error
             return results, None
@@ -88,6 +91,14 @@ class _PerRow(_Calling):
             if error is not None:
                 return results, error
         return results, None
+
+
+def _detached(result: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Results are collected later, by when the function may have reused its dict or a buffer."""
+    return {
+        name: value.copy() if type(value) in _BUFFERS and value is not given.get(name) else value
+        for name, value in result.items()
+    }
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -104,7 +115,7 @@ class Map(_PerRow):
         return self.upstream.length
 
     def advanced(self, state: Any, rows: int) -> Any:
-        return further(state, rows) if self.level == "batches" else None
+        return further(state, rows) if self.level != "examples" else None
 
     def collect(self, block: Block, table: Columns, results: list[Any]) -> Step:
         names = self._named_columns(results[0]).keys()

@@ -45,7 +45,9 @@ class Pack(Transform):
                 )
         if self.strategy == "concat":
             if len(self.lengths) > 1:
-                raise ValueError("pack: 'concat' cuts one column; name the others in aligned=")
+                raise ValueError(
+                    "pack: 'concat' cuts one column; select one, or name the others in aligned="
+                )
             if self.overlong in ("drop", "truncate") or self.max_segments:
                 raise ValueError(
                     "pack: 'concat' fills every row, so leave out overlong= and max_segments="
@@ -65,6 +67,10 @@ class Pack(Transform):
     @property
     def _widths(self) -> dict[str, int]:
         return {**self.lengths, **{side: self.lengths[main] for side, main in self.aligned.items()}}
+
+    @property
+    def fills(self) -> Mapping[str, Any]:
+        return {**self.upstream.fills, **self.pad_values}
 
     @property
     def level(self) -> Level:

@@ -17,16 +17,27 @@ from pipeline.engine.block import START, Step, Steps, further
 from pipeline.engine.stage import Kinds, Request, Stage, Transform, filtered_counts
 from pipeline.engine.table import CHUNK, EMPTY, PLACE
 from pipeline.engine.values import object_column
-from pipeline.stages.functions import Filter, MapBlocks
+from pipeline.stages.functions import Filter, Map, MapBlocks
+from pipeline.stages.rowwise import RowWise
 
 
-def _in_key_order(stage: Stage) -> bool:
-    """Whether the stage's rows are the source's, in its order and under its keys."""
-    while stage.chunks is not None and not isinstance(stage, MapBlocks):
-        if not isinstance(stage, Transform) or stage.upstream.chunks is None:
-            return True
-        stage = stage.upstream
-    return False
+def ordered_chunks(stage: Stage) -> range | None:
+    """The stage's chunks, if its rows are the source's, in its order and under its keys.
+
+    A row's key then tells its place, in whatever order the chunks are read.
+    """
+    if not isinstance(stage, Transform):
+        return stage.chunks
+    above = None if isinstance(stage, MapBlocks) else ordered_chunks(stage.upstream)
+    if above is None or isinstance(stage, Cut):
+        return above
+    if stage.upstream.chunks is None and isinstance(stage, Enumerate | Filter | Map | RowWise):
+        return above  # It follows a cut.
+    return stage.chunks
+
+
+def _filters_at_random(stage: Stage) -> bool:
+    return any(isinstance(each, Filter) and each.seed is not None for each in stage.lineage())
 
 
 def same_rows(stage: Stage) -> Stage:
@@ -59,7 +70,7 @@ class Enumerate(Transform):
 
     @property
     def chunks(self) -> range | None:
-        return self.upstream.chunks if _in_key_order(self.upstream) else None
+        return None if ordered_chunks(self.upstream) is None else self.upstream.chunks
 
     @cached_property
     def _counted(self) -> dict[int, np.ndarray]:
@@ -68,8 +79,7 @@ class Enumerate(Transform):
     def _first_rows(self, request: Request, chunks: range) -> np.ndarray:
         """The number of rows before each chunk. It costs one reading of the source."""
         stage = same_rows(self.upstream)
-        varies = any(isinstance(s, Filter) and s.seed is not None for s in stage.lineage())
-        epoch = request.epoch if varies else 0
+        epoch = request.epoch if _filters_at_random(stage) else 0
         if (counted := self._counted.get(epoch)) is None:
             sizes = np.zeros(chunks.stop, np.int64)
             for block in stage.open(Request(request.workers, epoch)):
@@ -80,11 +90,11 @@ class Enumerate(Transform):
 
     def steps(self, request: Request, state: Any) -> Steps:
         position, progress = state or (START, ())
-        first_rows = None
-        if self.chunks is None:
+        chunks, first_rows = ordered_chunks(self.upstream), None
+        if chunks is None:
             request = request.in_order()
-        elif request.shuffle_seed is not None or request.chunks is not None:
-            first_rows = self._first_rows(request, self.chunks)
+        elif request.chunks is not None or (request.shuffle_seed is not None and len(chunks) > 1):
+            first_rows = self._first_rows(request, chunks)
         seen = Counter(dict(progress))  # Rows so far in each unfinished chunk, or in all under 0.
         with closing(self.upstream.open(request, position)) as blocks:
             for block in blocks:
@@ -115,17 +125,25 @@ def _indices_by_chunk(chunks: np.ndarray, first_rows: np.ndarray, seen: Counter[
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class _Cut(Transform):
+class Cut(Transform):
     """One side of the cut after `count` rows."""
 
     count: int
 
+    @property
+    def splits(self) -> bool:
+        """Whether it keeps the same rows in every pass. An endless input has no other side."""
+        return not self.upstream.endless
+
     def steps(self, request: Request, state: Any) -> Steps:
-        if request.shuffle_seed is not None and _in_key_order(self.upstream):
-            return self._by_key(request, state)
-        if self.level == "examples":
-            # Were the order above to change between passes, one split would leak into the other.
-            request = request._replace(order_epoch=0)
+        if self.splits:
+            # Were the rows above to change between passes, one split would leak into the other.
+            epoch = 0 if _filters_at_random(self) else request.epoch
+            request = request._replace(epoch=epoch)
+        chunks = ordered_chunks(self.upstream)
+        if chunks is not None and (request.shuffle_seed is not None or request.chunks is not None):
+            return self._by_key(request, state, chunks)
+        request = request._replace(order_epoch=0) if self.splits else request
         return self._by_count(request.in_order(), state)
 
     def _by_count(self, request: Request, state: Any) -> Steps:
@@ -145,33 +163,37 @@ class _Cut(Transform):
                 if taking and seen >= self.count:
                     return
 
-    def _by_key(self, request: Request, state: Any) -> Steps:
-        position, (chunk, place) = state or (START, self._key_at_cut(request))
-        taking, chunks = isinstance(self, Take), self.upstream.chunks or range(0)
-        at = len(range(chunks.start, chunk, chunks.step))
-        request = request._replace(chunks=chunks[: at + 1] if taking else chunks[at:])
+    def _by_key(self, request: Request, state: Any, chunks: range) -> Steps:
+        position, seen, (chunk, place) = state or (START, 0, self._key_at_cut(request, chunks))
+        taking, chunks = (
+            isinstance(self, Take),
+            chunks if request.chunks is None else request.chunks,
+        )
+        before, through = (len(range(chunks.start, chunk + i, chunks.step)) for i in (0, 1))
+        request = request._replace(chunks=chunks[:through] if taking else chunks[before:])
         with closing(self.upstream.open(request, position)) as blocks:
-            for block in blocks:
+            while not (taking and seen >= self.count) and (block := next(blocks, None)):
                 keys = block.table.keys
-                early = (keys[:, CHUNK] < chunk) | (keys[:, CHUNK] == chunk) & (
-                    keys[:, PLACE] < place
+                early = np.where(
+                    keys[:, CHUNK] == chunk, keys[:, PLACE] < place, keys[:, CHUNK] < chunk
                 )
                 table = block.table.take(np.flatnonzero(early == taking))
-                yield Step(table, (block.end, (chunk, place)), block.counts)
+                seen += len(table)
+                yield Step(table, (block.end, seen, (chunk, place)), block.counts)
 
-    def _key_at_cut(self, request: Request) -> tuple[int, int]:
-        left = self.count
-        with closing(same_rows(self.upstream).open(request.in_order())) as blocks:
+    def _key_at_cut(self, request: Request, chunks: range) -> tuple[int, int]:
+        left, whole = self.count, request.in_order()._replace(chunks=None)
+        with closing(same_rows(self.upstream).open(whole)) as blocks:
             for block in blocks:
                 if left < len(block.table):
                     key = block.table.keys[left]
                     return int(key[CHUNK]), int(key[PLACE])
                 left -= len(block.table)
-        return (self.upstream.chunks or range(0)).stop, 0
+        return chunks.stop, 0
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Take(_Cut):
+class Take(Cut):
     name = "take"
 
     @property
@@ -186,11 +208,11 @@ class Take(_Cut):
         return False
 
     def advanced(self, state: Any, rows: int) -> Any:
-        return (further(state[0], rows), state[1] + rows) if self.level == "batches" else None
+        return (further(state[0], rows), state[1] + rows) if self.level != "examples" else None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Skip(_Cut):
+class Skip(Cut):
     name = "skip"
 
     @property
@@ -206,13 +228,13 @@ class Repeat(Transform):
     @property
     def length(self) -> int | None:
         length = self.upstream.length
-        if 0 in (length, self.count):
+        if self.count == 0:
             return 0
         return None if length is None or self.count is None else length * self.count
 
     @property
     def endless(self) -> bool:
-        return self.length != 0 and (self.count is None or self.upstream.endless)
+        return self.count is None or (self.count > 0 and self.upstream.endless)
 
     @property
     def makes_windows(self) -> bool:
@@ -220,7 +242,7 @@ class Repeat(Transform):
 
     def advanced(self, state: Any, rows: int) -> Any:
         done, position = state
-        return (done, further(position or START, rows)) if self.level == "batches" else None
+        return done, further(position or START, rows)
 
     def steps(self, request: Request, state: Any) -> Steps:
         done, position = state or (0, None)

@@ -22,19 +22,21 @@ def with_fillers(groups: G, rows: int) -> G:
     )
 
 
-def filled(table: Table, rows: int) -> Table:
+def filled(table: Table, rows: int, fills: Mapping[str, Any]) -> Table:
     """Packed rows, followed by rows of padding until there are `rows`."""
     if isinstance(table, Groups):
         return with_fillers(table, rows)
     last = table.gather().take(np.full(rows - len(table), len(table) - 1))
-    columns = {name: _blank_column(column) for name, column in last.columns.items()}
+    columns = {
+        name: _blank_column(column, fills.get(name)) for name, column in last.columns.items()
+    }
     return join_tables([table, Columns(columns, last.keys)])
 
 
-def _blank_column(column: Column) -> Column:
+def _blank_column(column: Column, fill: Any) -> Column:
     if isinstance(column, Ragged):
         return column.from_spans(column.buffer, column.starts, np.zeros_like(column.lengths))
-    return np.full_like(column, blank(column.dtype))
+    return np.full_like(column, blank(column.dtype) if fill is None else fill)
 
 
 def of_one_shape(batches: Batches, ranks: int) -> Batches:
@@ -83,7 +85,7 @@ def regrouped(batches: Batches, ranks: int) -> Batches:
     return joined if isinstance(joined, Batches) else batches
 
 
-def padded_batch(round_: Columns, index: int) -> Columns:
+def padded_batch(round_: Columns, index: int, fills: Mapping[str, Any]) -> Columns:
     """Batch `index` of a round that is arrays already; past its end, a batch of padding."""
     batches = list(round_.rows())
     if not _shows_padding(batches[0]):
@@ -91,7 +93,7 @@ def padded_batch(round_: Columns, index: int) -> Columns:
             height = max((np.shape(value)[:1] for value in batch.values()), default=())
             batch[EXAMPLE_MASK] = np.ones(height, bool)
     own = min(index, len(batches) - 1)
-    batch = _padded("", batches, batches[own], real=own == index)
+    batch = _padded("", batches, batches[own], fills, real=own == index)
     keys = round_.keys[own : own + 1]
     return Columns({name: object_column([value]) for name, value in batch.items()}, keys)
 
@@ -109,16 +111,18 @@ def _is_paddings(name: str) -> bool:
     return name.rpartition(".")[2] == "paddings"  # Lingvo's mask, which is 1 on padding.
 
 
-def _padded(name: str, alike: list[Any], own: Any, *, real: bool) -> Any:
+def _padded(name: str, alike: list[Any], own: Any, fills: Mapping[str, Any], *, real: bool) -> Any:
     if isinstance(own, dict):
         return {
-            key: _padded(key, [each[key] for each in alike], own[key], real=real) for key in own
+            key: _padded(key, [each[key] for each in alike], own[key], fills, real=real)
+            for key in own
         }
     array = np.asarray(own)
     shape = np.max([np.shape(each) for each in alike], axis=0).astype(int)
     if real and array.shape == tuple(shape):
         return own
-    padded = np.full(shape, 1 if _is_paddings(name) else blank(element_type(array)), array.dtype)
+    usual = 1 if _is_paddings(name) else blank(element_type(array))
+    padded = np.full(shape, fills.get(name, usual), array.dtype)
     if real:
         padded[tuple(map(slice, array.shape))] = array
     return padded

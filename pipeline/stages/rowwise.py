@@ -17,6 +17,7 @@ from pipeline.engine.block import (
     split_blocks,
 )
 from pipeline.engine.checks import need_columns
+from pipeline.engine.groups import EXAMPLE_MASK, SEGMENT_IDS, SEGMENT_POS
 from pipeline.engine.stage import Kinds, Request, Transform
 from pipeline.engine.table import Columns, Table
 
@@ -56,7 +57,7 @@ class RowWise(Transform):
         return split_blocks(blocks)
 
     def advanced(self, state: Any, rows: int) -> Any:
-        return further(state, rows) if self.keeps_rows and self.level == "batches" else None
+        return further(state, rows) if self.keeps_rows and self.level != "examples" else None
 
     def step_of(self, block: Block) -> Step:
         if not len(block.table):
@@ -103,7 +104,9 @@ class Select(_Renaming):
 
     def names(self, kinds: Kinds) -> dict[str, str]:
         need_columns(self.name, self.columns, kinds)
-        return {name: name for name in self.columns}
+        # `shard` may add the mask, and a filler batch must not pass for examples.
+        mask = [EXAMPLE_MASK] if self.level != "examples" and EXAMPLE_MASK in kinds else []
+        return {name: name for name in (*self.columns, *mask)}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -111,9 +114,15 @@ class Rename(_Renaming):
     name = "rename"
     columns: Mapping[str, str]
 
+    @property
+    def fills(self) -> Mapping[str, Any]:
+        return {self.columns.get(name, name): fill for name, fill in self.upstream.fills.items()}
+
     def names(self, kinds: Kinds) -> dict[str, str]:
         need_columns(self.name, self.columns, kinds)
-        names = {name: self.columns.get(name, name) for name in kinds}
+        suffixes = (SEGMENT_IDS, SEGMENT_POS) if self.level != "examples" else ()
+        companions = {old + s: new + s for old, new in self.columns.items() for s in suffixes}
+        names = {name: {**companions, **self.columns}.get(name, name) for name in kinds}
         if len(set(names.values())) < len(names):
             raise ValueError(f"rename: two columns would share a name in {list(names.values())}")
         return names

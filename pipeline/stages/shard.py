@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -20,18 +21,22 @@ from pipeline.engine.block import (
 from pipeline.engine.groups import Batches, Groups
 from pipeline.engine.stage import Request, Stage, Transform
 from pipeline.engine.table import EMPTY, Table, join_tables
-from pipeline.engine.windows import WindowReader
+from pipeline.engine.windows import WINDOW_BYTES, WINDOW_ROWS, WindowReader
 from pipeline.sources.base import SequentialSource, Source
 from pipeline.stages.functions import Map
-from pipeline.stages.positions import Repeat, Skip, Take, same_rows
+from pipeline.stages.positions import Enumerate, Repeat, Skip, Take, ordered_chunks, same_rows
 from pipeline.stages.rounds import filled, of_one_shape, padded_batch, regrouped, with_fillers
 from pipeline.stages.rowwise import RowWise
+from pipeline.stages.shuffle import Reshuffle
 
+_NUMBER = "<number>"
 _EVEN_CHUNKS = 16  # With this many chunks each, parts are about equal.
 _REGROUPED_ROUNDS = 16  # Bucketed batches are regrouped among at least this many rounds.
 
 
 def shard_of(stage: Stage, num_shards: int, index: int, drop_remainder: bool = False) -> Stage:
+    if isinstance(stage, Repeat) and stage.level == "examples":  # Each pass is divided alike.
+        return replace(stage, upstream=shard_of(stage.upstream, num_shards, index, drop_remainder))
     kind = ShardBatches if stage.level == "batches" else ShardRows
     return before_row_work(stage, lambda above: kind(above, num_shards, index, drop_remainder))
 
@@ -44,7 +49,7 @@ def before_row_work(stage: Stage, choose: Callable[[Stage], Stage]) -> Stage:
     while isinstance(stage, Transform) and stage.upstream.level == stage.level != "examples":
         if _is_row_work(stage):
             functions.append(stage)
-        elif isinstance(stage, Repeat | Skip | Take):
+        elif isinstance(stage, Repeat | Reshuffle | Skip | Take):
             orderings.append(stage)
         else:
             break
@@ -112,18 +117,20 @@ class ShardRows(_Shard):
         if (chunks := self.chunks) is not None:
             source = same_rows(self.upstream)
             return source.count_rows(chunks) if isinstance(source, Source) else None
+        if self.level == "examples" and any(isinstance(s, Repeat) for s in self.lineage()):
+            return None  # The dealing starts again with each pass.
         if self.level != "examples" or self.drop_remainder or self.upstream.length is None:
             return super().length
         return len(range(self.index, self.upstream.length, self.num_shards))
 
     def state_parameters(self, later: Sequence[Stage]) -> dict[str, Any]:
-        return self.parameters() if later or self.chunks is not None else {}
+        return {} if self.chunks is None and all(map(_advances, later)) else self.parameters()
 
     def advanced(self, state: Any, rows: int) -> Any:
         if self.chunks is not None:
             return None
         position, shards = state  # A row delivered stands for a round of the shards of that time.
-        return further(position, rows * shards), shards
+        return shards and (further(position, rows * shards), shards)
 
     def steps(self, request: Request, state: Any) -> Steps:
         if self.chunks is not None:
@@ -133,15 +140,36 @@ class ShardRows(_Shard):
                 yield from (block.step(block.table) for block in blocks)
             return
         position, _ = state or (START, None)
+        if request.shuffle_seed is not None and self.deals_by_number:
+            yield from self._by_number(request, position)
+            return
         yield Step(EMPTY, (position, self.num_shards))
         with self._reader(request, position) as reader:
             while reader.more():
                 block = self._whole_rounds(reader)
                 table, dropped = self._without_remainder(block.table)
                 if self.level == "rows":
-                    table = filled(table, len(table) + -len(table) % self.num_shards)
+                    table = filled(table, len(table) + -len(table) % self.num_shards, self.fills)
                 own = table.take(np.arange(self.index, len(table), self.num_shards))
                 yield block.step(own, dropped)._replace(state=(block.end, self.num_shards))
+
+    @property
+    def deals_by_number(self) -> bool:
+        """Whether it can find its rows in chunks that a later shuffle permutes."""
+        in_order = self.level == "examples" and ordered_chunks(self.upstream) is not None
+        return in_order and not self.drop_remainder
+
+    @cached_property
+    def _numbered(self) -> Stage:
+        return Enumerate(self.upstream, _NUMBER)
+
+    def _by_number(self, request: Request, position: Position) -> Steps:
+        with closing(self._numbered.open(request._replace(sharded=True), position)) as blocks:
+            for block in blocks:
+                table = block.table.gather()
+                own = np.flatnonzero(np.asarray(table[_NUMBER]) % self.num_shards == self.index)
+                table = table.renamed({name: name for name in table.kinds if name != _NUMBER})
+                yield block.step(table.take(own))._replace(state=(block.end, None))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -158,8 +186,7 @@ class ShardBatches(_Shard):
         return None if self._bucketed else super().length
 
     def state_parameters(self, later: Sequence[Stage]) -> dict[str, Any]:
-        advancing = all(_is_row_work(s) or isinstance(s, Repeat | Take) for s in later)
-        return {} if advancing else self.parameters()
+        return {} if all(map(_advances, later)) else self.parameters()
 
     def advanced(self, state: Any, rows: int) -> Any:
         position, size, (*earlier, (ranks, rounds)) = state
@@ -171,7 +198,9 @@ class ShardBatches(_Shard):
             while reader.more():
                 if size:
                     block = reader.take(min(size, reader.fill(size)))
-                elif self._bucketed:
+                elif self._bucketed and reader.fill(1) and isinstance(reader.peek(1), Batches):
+                    if any(s.name == "filter" and s.level == "batches" for s in self.lineage()):
+                        reader.look_ahead(WINDOW_ROWS, WINDOW_BYTES)  # It cut up the windows.
                     block = reader.take(reader.fill(_REGROUPED_ROUNDS * self.num_shards))
                 else:
                     block = self._whole_rounds(reader)
@@ -197,7 +226,7 @@ class ShardBatches(_Shard):
         if not isinstance(table, Batches):
             starts = range(0, len(table), ranks)
             rounds = (table.gather().take(slice(start, start + ranks)) for start in starts)
-            return join_tables([padded_batch(each, self.index) for each in rounds])
+            return join_tables([padded_batch(each, self.index, self.fills) for each in rounds])
         full = table.fixed_height and table.limits is None and (self.drop_remainder or self.endless)
         whole = of_one_shape(with_fillers(table, len(table) + -len(table) % ranks), ranks)
         return replace(whole.take(slice(self.index, None, ranks)), masked=table.masked or not full)
@@ -207,6 +236,12 @@ def _in_rounds(table: Table, ranks: int) -> Table:
     if isinstance(table, Batches) and table.limits is not None and len(table):
         return regrouped(table, ranks)
     return table
+
+
+def _advances(stage: Stage) -> bool:
+    """Whether a saved position goes through the stage; see `Stage.advanced`."""
+    plain = stage.level != "examples" and (_is_row_work(stage) or isinstance(stage, Take))
+    return plain or isinstance(stage, Repeat)
 
 
 def _is_row_work(stage: Stage) -> bool:

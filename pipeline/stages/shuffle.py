@@ -12,8 +12,10 @@ from pipeline.engine.stage import Request, Stage, Transform
 from pipeline.engine.threads import Workers
 from pipeline.engine.windows import WINDOW_BYTES, WINDOW_ROWS, WindowReader
 from pipeline.sources.base import SequentialSource
+from pipeline.stages.positions import ordered_chunks
 
 _ENOUGH_STREAMS = 8
+_COUNTING = ("enumerate", "take", "skip", "shard")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -47,8 +49,9 @@ class Shuffle(Transform):
                 if not last:
                     # A third stays behind, so that the last window is never a few chunks alone.
                     rows -= rows // 3
-                    if window == 0 and request.epoch == 0:
-                        _warn_of_few_streams(self.upstream)
+                    first = window == 0 and request.epoch == 0
+                    if first and (reason := _why_only_nearby(self._input(request))):
+                        warnings.warn(reason, stacklevel=1)
                 block = reader.take(rows)
                 table = block.table.take(permutation(rows, seed, request.order_epoch, window))
                 window += rows > 0
@@ -57,7 +60,7 @@ class Shuffle(Transform):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Reshuffle(Shuffle):
-    """Follows a `take` or `skip` of shuffled examples, which gives the same ones in every pass.
+    """Follows a `take` or `skip` of shuffled rows, which gives the same ones in every pass.
 
     It leaves the first pass as it is, and gives each later pass a new order.
     """
@@ -87,17 +90,25 @@ def _counting_in_chunks(stage: Stage, workers: Workers, counted: bool) -> Stage:
         return stage
     if stage.name == "snapshot":
         return stage.built(workers) if counted and stage.parameters()["stored"] else stage
-    counted |= stage.name in ("enumerate", "take", "skip", "shard")
+    counted |= stage.name in _COUNTING
     above = _counting_in_chunks(stage.upstream, workers, counted)
     return stage if above is stage.upstream else replace(stage, upstream=above)
 
 
-def _warn_of_few_streams(stage: Stage) -> None:
-    while isinstance(stage, Transform) and stage.name != "snapshot":
-        stage = stage.upstream
+def _why_only_nearby(stage: Stage) -> str | None:
+    """What keeps a shuffle of this stage from drawing on all of the source, if anything does."""
     if isinstance(stage, SequentialSource) and stage.num_chunks < _ENOUGH_STREAMS:
-        warnings.warn(
+        return (
             f"{stage.name} can read its {stage.num_chunks} input(s) only from start to end, so"
-            " shuffle mixes nearby examples only. To mix them all, call snapshot() first.",
-            stacklevel=1,
+            " shuffle mixes nearby examples only. To mix them all, call snapshot() first."
         )
+    if not isinstance(stage, Transform) or stage.name == "snapshot" or isinstance(stage, Shuffle):
+        return None
+    passes_on = stage.chunks is not None or ordered_chunks(stage) is not None
+    counts = stage.name in _COUNTING and not getattr(stage, "deals_by_number", False)
+    if counts and not passes_on and not any(isinstance(s, Shuffle) for s in stage.lineage()):
+        return (
+            f"{stage.name} needs its input in order here, so the shuffle after it mixes nearby"
+            f" examples only. To mix them all, call shuffle() before {stage.name}()."
+        )
+    return _why_only_nearby(stage.upstream)

@@ -159,6 +159,7 @@ def test_speech_is_bucketed_by_frames():
         ({"upper_bounds": [4, 4], "batch_limits": 1}, "must rise"),
         ({"upper_bounds": [4, 8], "batch_limits": [1]}, "one for each"),
         ({"max_tokens": 8, "adjust_every_n": 5}, "needs upper_bounds and batch_limits"),
+        ({"max_tokens": 8, "by": "index", "overlong": "split"}, "no longer match"),
         ({"max_tokens": 8, "by": "other"}, "no column 'other'"),
         ({"max_tokens": 8, "drop_remainder": True, "pad_remainder": True}, "not both"),
     ],

@@ -94,3 +94,52 @@ def test_an_endless_dataset_with_nothing_in_it_never_spins(tmp_path, monkeypatch
     ):
         with pytest.raises(DataError, match="filtered out"):
             next(iter(nothing.batch(2)))
+
+
+@pytest.mark.parametrize(
+    "above",
+    [
+        lambda d: d.pack({"ids": 1}),
+        lambda d: d.shuffle().batch(2),
+        lambda d: d.filter(lambda _, rng: rng.random() < 0.8, seed=0),
+    ],
+)
+def test_no_split_leaks_into_the_other_in_a_later_pass(above):
+    dataset = above(from_arrays({"ids": [[i] for i in range(100)]}))
+    train, held_out = (
+        {int(i) for output in part.repeat(3) for i in output["ids"].flat}
+        for part in (dataset.take(30), dataset.skip(30))
+    )
+    assert train and held_out and not train & held_out
+
+
+def test_steps_taken_from_an_endless_dataset_are_new_in_each_pass():
+    first, second = column(NUMBERS.shuffle().repeat().batch(10).take(1).repeat(2), "x")
+    assert set(first) != set(second)
+
+
+@pytest.mark.parametrize(
+    "counting",
+    [
+        lambda d: d.skip(100).shard(2, 1),
+        lambda d: d.skip(100).map(dict).enumerate().take(9000),
+        lambda d: d.take(9000).skip(50).shard(3, 0),
+        lambda d: d.repeat(1).shard(2, 0),
+    ],
+)
+def test_chains_of_counting_stages_keep_their_rows_and_still_mix(sorted_lines, counting):
+    dataset = counting(sorted_lines)
+    shuffled = dataset.shuffle(buffer_size=200)
+    assert sorted(shuffled, key=lambda example: int(example["text"])) == list(dataset)
+    assert_well_mixed([int(example["text"]) for example in shuffled])
+    assert_resumes_everywhere(shuffled.batch(2500))
+
+
+def test_a_shuffle_that_can_only_mix_nearby_examples_says_why(sorted_lines):
+    with pytest.warns(UserWarning, match=r"before skip\(\)"):
+        next(iter(sorted_lines.map_blocks(dict).skip(1).shuffle(buffer_size=200)))
+
+
+def test_repeating_an_input_smaller_than_a_batch_raises():
+    with pytest.raises(DataError, match="remainder"):
+        next(iter(NUMBERS.batch(101, drop_remainder=True).repeat()))

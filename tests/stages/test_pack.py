@@ -116,3 +116,23 @@ def test_mistakes_fail_where_they_are_written():
     }.items():
         with pytest.raises(ValueError, match=message):
             mistake()
+
+
+def test_unpack_does_not_mistake_added_columns_for_examples():
+    (batch,) = of_lengths(3, 2, 4).pack({"ids": 5}, strategy="ordered").batch(2)
+    examples = unpack({**batch, "row": np.arange(2)})
+    assert (column(examples, "ids"), column(examples, "row")) == (
+        sequences_of([3, 2, 4]),
+        [0, 0, 1],
+    )
+    with pytest.raises(ValueError, match="'labels' has no segment ids"):
+        unpack({**batch, "labels": batch["ids"]})
+
+
+def test_rows_of_padding_added_later_have_the_pad_values(tmp_path):
+    rows = of_lengths(2).pack({"ids": 2}, pad_values={"ids": -100}).snapshot(tmp_path / "rows")
+    stored_batches = rows.batch(1).snapshot(tmp_path / "batches")
+    for padded in (rows.batch(2, pad_remainder=True), rows.shard(2, 1), stored_batches.shard(2, 1)):
+        assert next(iter(padded))["ids"].flat[-1] == -100
+    with pytest.raises(ValueError, match="'ids' holds int64"):
+        list(of_lengths(1).pack({"ids": 2}, pad_values={"ids": 0.5}))

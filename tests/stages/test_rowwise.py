@@ -79,3 +79,38 @@ def test_repr_shows_the_recipe():
         "shuffle(seed=3)",
         "batch(size=2)",
     ]
+
+
+def test_a_stop_iteration_in_a_function_is_an_error_and_not_the_end():
+    def spent(_):
+        return next(iter(()))
+
+    for dataset in (PAIRS.map(spent), PAIRS.map_blocks(spent), PAIRS.tokenize(spent, eos=False)):
+        with pytest.raises(RuntimeError, match="StopIteration"):
+            list(dataset)
+
+
+def test_functions_may_reuse_a_buffer_or_change_an_object_in_place():
+    reused = {"ids": np.zeros(1, int)}
+
+    def refill(example):
+        example["meta"]["n"] += 1
+        reused["ids"][0] = example["meta"]["n"]
+        return reused
+
+    nested = from_arrays({"meta": [{"n": 0}, {"n": 5}]})
+    assert column(nested.map(refill).repeat(2), "ids") == [[1], [6]] * 2
+
+
+def test_integers_stay_integers_in_every_block():
+    numbers = from_arrays({"x": range(513)})
+    mapped = numbers.map(
+        lambda e: {"ids": [1] * int(e["x"] < 512), "hash": 2**63 + 1 if e["x"] == 3 else 5}
+    )
+    assert {batch["ids"].dtype.name for batch in mapped.batch(4)} == {"int64"}
+    assert column(mapped.batch(513), "hash")[0][3] == 2**63 + 1
+
+
+def test_renaming_a_packed_column_renames_its_segment_columns():
+    batches = from_arrays({"ids": [[1], [2, 3]]}).pack({"ids": 4}, strategy="ordered").batch(1)
+    assert column(pipeline.unpack(next(iter(batches.rename(ids="x")))), "x") == [[1], [2, 3]]

@@ -121,7 +121,17 @@ def test_an_empty_shard_ends_or_raises(tmp_path):
     lines = read_text(write_lines(tmp_path / "a", "xy"))
     assert list(lines.shard(4, 3).repeat()) == []
     with pytest.raises(pipeline.DataError, match="shard"):
-        next(iter(lines.repeat().shard(4, 3)))
+        next(iter(lines.repeat().map(dict).shard(4, 3)))
+
+
+def test_repeated_examples_have_a_true_length():
+    parts = shards(from_arrays({"x": range(3)}).repeat(4), 2)
+    assert [len(part) for part in parts] == [len(everything(part)) for part in parts] == [8, 4]
+
+
+def test_selecting_keeps_the_mark_on_a_filler():
+    (filler,) = from_arrays({"x": [1, 2]}).batch(2).select("x").shard(2, 1)
+    assert filler["example_mask"].tolist() == [False, False]
 
 
 def test_dealt_examples_resume_on_other_shards_but_divided_reading_is_refused():
