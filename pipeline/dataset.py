@@ -23,10 +23,12 @@ from pipeline.engine.values import Spec
 from pipeline.sources.files import PathLike
 from pipeline.stages.batch import Batch
 from pipeline.stages.bucket import Bucket
+from pipeline.stages.cut import Cut, Skip, Take
+from pipeline.stages.enumerate import Enumerate
 from pipeline.stages.functions import Filter, Map, MapBlocks
 from pipeline.stages.mix import Mix
 from pipeline.stages.pack import Pack
-from pipeline.stages.positions import Cut, Enumerate, Repeat, Skip, Take
+from pipeline.stages.repeat import Repeat
 from pipeline.stages.rowwise import Rename, Select
 from pipeline.stages.shard import shard_of
 from pipeline.stages.shuffle import Reshuffle, Shuffle

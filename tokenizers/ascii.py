@@ -54,7 +54,7 @@ class AsciiTokenizer(Tokenizer):
     def _decode(self, ids: list[int]) -> str:
         return "".join([_SYMBOLS[id if 0 <= id < len(_SYMBOLS) else 0] for id in ids])
 
-    def _most_tokens(self, max_length: int) -> int:
+    def most_tokens(self, max_length: int) -> int:
         return max_length - 1
 
 

@@ -21,6 +21,7 @@ from pipeline.tokenizers.rows import Room, rows_ended_by, slices_of_size
 Texts = Iterable[str] | Bytes
 # Enough text to hide the cost of a call into NumPy, and little enough to stay in the CPU's cache.
 _PART_BYTES = 2 << 20
+MOST_THREADS = 4  # More only wait for the GIL, and each costs about 40 MB.
 _SAMPLE_SIZE = 64
 
 
@@ -49,7 +50,7 @@ class Tokenizer(ABC):
         return self.encode_column(self._as_text([text])).values
 
     def encode_batch(self, texts: Texts) -> Ragged:
-        """The ids of each text, without special ids. A large batch uses all the CPUs."""
+        """The ids of each text, without special ids. A large batch uses several CPUs."""
         if isinstance(texts, str | bytes):
             raise TypeError("encode_batch takes a list of texts; use encode for one text")
         rows = texts if isinstance(texts, Bytes | list) else list(texts)
@@ -60,7 +61,7 @@ class Tokenizer(ABC):
             own_keys = None if keys is None else keys[part]
             return self.encode_column(self._as_text(rows[part]), keys=own_keys)
 
-        threads = min(len(parts), usable_cpus()) if self.thread_safe else 1
+        threads = min(len(parts), usable_cpus(), MOST_THREADS) if self.thread_safe else 1
         if threads == 1:
             return _compact(list(map(encode_part, parts)), map)
         from concurrent.futures import ThreadPoolExecutor
@@ -118,7 +119,7 @@ class Tokenizer(ABC):
         width = longest + append_eos if max_length is None else max_length
         if not self.pad_to_max_length:
             width = min(width, self._unpadded_width(longest, append_eos))
-        kept = np.minimum(tokens.lengths, self._most_tokens(max_length or longest + 1))
+        kept = np.minimum(tokens.lengths, self.most_tokens(max_length or longest + 1))
         labels = np.full((len(tokens), width), self._fill_id, np.int32)
         values = Ragged.from_spans(tokens.buffer, tokens.starts, kept).values
         row_starts = np.arange(len(tokens)) * width
@@ -179,7 +180,8 @@ class Tokenizer(ABC):
     def _fill_id(self) -> int | None:
         return self.eos_id
 
-    def _most_tokens(self, max_length: int) -> int:
+    def most_tokens(self, max_length: int) -> int:
+        """How many of a text's tokens Lingvo keeps in a row of this length."""
         return max_length
 
     def _unpadded_width(self, longest: int, append_eos: bool) -> int:

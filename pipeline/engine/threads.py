@@ -14,10 +14,11 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from pipeline.tokenizers.base import MOST_THREADS, usable_cpus
+
 T = TypeVar("T")
 U = TypeVar("U")
 
-_MAX_DEFAULT_THREADS = 4  # More only wait for the GIL, and each costs about 40 MB.
 _JOIN_SECONDS = 2.0  # A user's function cannot be interrupted; its thread is left to end later.
 _SLOW_SECONDS = 0.05  # Results do not wait for more items when one takes this long to arrive.
 _SHARED = "shared"
@@ -29,8 +30,7 @@ def default_threads() -> int:
         if not setting.isdecimal():
             raise ValueError(f"PIPELINE_THREADS must be a whole number, not {setting!r}")
         return int(setting)
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(usable or 1, _MAX_DEFAULT_THREADS)
+    return min(usable_cpus(), MOST_THREADS)
 
 
 class Stopped(BaseException):

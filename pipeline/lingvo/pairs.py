@@ -67,7 +67,7 @@ class Truncate(_Light):
         columns, counts, cut = {}, {}, np.zeros(len(table), bool)
         for side, width in self.widths.items():
             ids, tokenizer = as_sequences(table[side]), self.tokenizers[side]
-            most = tokenizer._most_tokens(width)
+            most = tokenizer.most_tokens(width)
             lengths = np.minimum(ids.lengths, min(width, most + tokenizer.append_eos))
             shorter = lengths < ids.lengths
             counts[f"truncated_tokens/{side}"] = int((ids.lengths - lengths).sum())

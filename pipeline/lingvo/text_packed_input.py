@@ -17,7 +17,7 @@ from pipeline.stages.batch import Batch
 from pipeline.stages.bucket import Bucket
 from pipeline.stages.mix import Mix
 from pipeline.stages.pack import Pack
-from pipeline.stages.positions import Repeat
+from pipeline.stages.repeat import Repeat
 from pipeline.stages.shuffle import Shuffle
 from pipeline.stages.tokenize import Tokenize
 

@@ -23,10 +23,11 @@ from pipeline.engine.stage import Request, Stage, Transform
 from pipeline.engine.table import EMPTY, Table, join_tables
 from pipeline.engine.windows import WINDOW_BYTES, WINDOW_ROWS, WindowReader
 from pipeline.sources.base import SequentialSource, Source
-from pipeline.stages.functions import Map
-from pipeline.stages.positions import Enumerate, Repeat, Skip, Take, ordered_chunks, same_rows
+from pipeline.stages.cut import Skip, Take
+from pipeline.stages.enumerate import Enumerate
+from pipeline.stages.repeat import Repeat
 from pipeline.stages.rounds import filled, of_one_shape, padded_batch, regrouped, with_fillers
-from pipeline.stages.rowwise import RowWise
+from pipeline.stages.row_order import is_row_work, ordered_chunks, same_rows
 from pipeline.stages.shuffle import Reshuffle
 
 _NUMBER = "<number>"
@@ -47,7 +48,7 @@ def before_row_work(stage: Stage, choose: Callable[[Stage], Stage]) -> Stage:
     functions: list[Transform] = []
     orderings: list[Transform] = []
     while isinstance(stage, Transform) and stage.upstream.level == stage.level != "examples":
-        if _is_row_work(stage):
+        if is_row_work(stage):
             functions.append(stage)
         elif isinstance(stage, Repeat | Reshuffle | Skip | Take):
             orderings.append(stage)
@@ -240,9 +241,5 @@ def _in_rounds(table: Table, ranks: int) -> Table:
 
 def _advances(stage: Stage) -> bool:
     """Whether a saved position goes through the stage; see `Stage.advanced`."""
-    plain = stage.level != "examples" and (_is_row_work(stage) or isinstance(stage, Take))
+    plain = stage.level != "examples" and (is_row_work(stage) or isinstance(stage, Take))
     return plain or isinstance(stage, Repeat)
-
-
-def _is_row_work(stage: Stage) -> bool:
-    return isinstance(stage, Map | RowWise) and stage.keeps_rows

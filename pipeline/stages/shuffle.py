@@ -12,7 +12,7 @@ from pipeline.engine.stage import Request, Stage, Transform
 from pipeline.engine.threads import Workers
 from pipeline.engine.windows import WINDOW_BYTES, WINDOW_ROWS, WindowReader
 from pipeline.sources.base import SequentialSource
-from pipeline.stages.positions import ordered_chunks
+from pipeline.stages.row_order import ordered_chunks
 
 _ENOUGH_STREAMS = 8
 _COUNTING = ("enumerate", "take", "skip", "shard")

@@ -2,16 +2,15 @@
 
 from contextlib import closing
 from dataclasses import dataclass, fields, replace
-from typing import Any, TypeGuard
+from typing import Any
 
 import numpy as np
 
 from pipeline.engine.block import START, Cursor, Position, Steps
 from pipeline.engine.stage import Request, Stage, Transform
 from pipeline.stages.batch import Batch
-from pipeline.stages.functions import Map
-from pipeline.stages.positions import Repeat
-from pipeline.stages.rowwise import RowWise
+from pipeline.stages.repeat import Repeat
+from pipeline.stages.row_order import is_row_work
 
 
 def share_of(stage: Stage, count: int, index: int, run: int = 1) -> Stage:
@@ -19,17 +18,13 @@ def share_of(stage: Stage, count: int, index: int, run: int = 1) -> Stage:
 
     The choice is made as early as it can be, so that the row-wise work after it is divided too.
     """
-    if isinstance(stage, Repeat) and _is_row_work(work := stage.upstream):
+    if isinstance(stage, Repeat) and is_row_work(work := stage.upstream):
         stage = replace(work, upstream=replace(stage, upstream=work.upstream))
-    if _is_row_work(stage):
+    if is_row_work(stage):
         return replace(stage, upstream=share_of(stage.upstream, count, index, run))
     if isinstance(stage, Batch) and stage.upstream.level == "examples":
         return replace(stage, upstream=share_of(stage.upstream, count, index, stage.size))
     return Turns(stage, count, index, run)
-
-
-def _is_row_work(stage: Stage) -> TypeGuard[Transform]:
-    return isinstance(stage, Map | RowWise) and stage.keeps_rows
 
 
 @dataclass(frozen=True, eq=False, repr=False)
