@@ -18,7 +18,7 @@ from pipeline.engine.iterator import (
     handed_over,
     start_workers,
 )
-from pipeline.engine.stage import Stage, Transform
+from pipeline.engine.stage import Stage
 from pipeline.engine.values import Spec
 from pipeline.sources.files import PathLike
 from pipeline.stages.batch import Batch
@@ -91,13 +91,7 @@ class Dataset:
         return True
 
     def __repr__(self) -> str:
-        chain, stage = [], self._stage
-        while True:
-            if not isinstance(stage, Reshuffle):
-                chain.append(repr(stage))
-            if not isinstance(stage, Transform):
-                return "\n  .".join(reversed(chain))
-            stage = stage.upstream
+        return "\n  .".join(self._stage.recipe())
 
     def to_torch(self) -> Any:
         """An `IterableDataset` of tensors, for `DataLoader(..., batch_size=None)`."""

@@ -181,6 +181,10 @@ class Stage(ABC):
                 changes[field.name] = fresh
         return replace(self, **changes) if changes else self
 
+    def recipe(self) -> list[str]:
+        """The calls that made this stage, from the source on."""
+        return [repr(self)]
+
     def __repr__(self) -> str:
         shown = [getattr(f, "__name__", type(f).__name__) for f in self.functions()]
         for field in fields(self):
@@ -242,6 +246,9 @@ class Transform(Stage):
     @property
     def endless(self) -> bool:
         return self.upstream.endless
+
+    def recipe(self) -> list[str]:
+        return [*self.upstream.recipe(), repr(self)]
 
 
 class _IdleWatch:

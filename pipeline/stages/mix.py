@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from math import inf, isfinite
 from typing import Any
 
@@ -17,7 +17,7 @@ from pipeline.engine.stage import Kinds, Level, Request, Stage
 from pipeline.engine.table import SOURCE, Columns, Table, join_tables
 from pipeline.engine.windows import WindowReader
 
-_STEP_ROWS = 8192
+_STEP_ROWS, _STEP_BATCHES = 8192, 128
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -29,7 +29,7 @@ class Mix(Stage):
     """
 
     name = "mix"
-    sources: tuple[Stage, ...]
+    sources: tuple[Stage, ...] = field(repr=False)
     weights: tuple[float, ...]
     seed: int = 0
     by: str = "examples"
@@ -86,6 +86,10 @@ class Mix(Stage):
     def parameters(self) -> dict[str, Any]:
         return {name: value for name, value in super().parameters().items() if name != "sources"}
 
+    def __repr__(self) -> str:
+        recipes = ", ".join(".".join(source.recipe()) for source in self.sources)
+        return super().__repr__().replace("(", f"([{recipes}], ", 1)
+
     def refreshed(self) -> Stage:
         fresh = tuple(source.refreshed() for source in self.sources)
         return self if fresh == self.sources else replace(self, sources=fresh)
@@ -100,6 +104,7 @@ class Mix(Stage):
         progress = list([(None, 0, 0)] * len(self.sources) if state is None else state)
         if not progress:
             return
+        step_rows = _STEP_BATCHES if self.level == "batches" else _STEP_ROWS
         with ExitStack() as stack:
             readers = {
                 i: stack.enter_context(
@@ -110,8 +115,8 @@ class Mix(Stage):
             while progress and any(reader.more() for reader in readers.values()):
                 tables, sizes, times, horizon, end = {}, {}, {}, inf, inf
                 for i, reader in readers.items():
-                    wanted = 1 + int(_STEP_ROWS * self.weights[i] / max(self.weights))
-                    rows, last = reader.measure(wanted, 4 * BLOCK_BYTES)
+                    wanted = 1 + int(step_rows * self.weights[i] / max(self.weights))
+                    rows, last = reader.look_ahead(wanted, 4 * BLOCK_BYTES)
                     tables[i] = _on_examples(reader.peek(rows), self._marker(i))
                     tokens = _tokens(tables[i])
                     sizes[i] = np.maximum(tokens, 1) if self.by == "tokens" else np.ones(rows, int)

@@ -67,6 +67,9 @@ class Reshuffle(Shuffle):
 
     name = "reshuffle"
 
+    def recipe(self) -> list[str]:
+        return self.upstream.recipe()
+
     @property
     def makes_windows(self) -> bool:
         return False

@@ -18,9 +18,13 @@ def our_threads():
     return [thread for thread in threading.enumerate() if thread.name == "pipeline"]
 
 
+@pytest.fixture(autouse=True)
+def no_iterators_of_other_tests():
+    gc.collect()
+
+
 @pytest.fixture
 def endless(tmp_path):
-    gc.collect()
     path = write_lines(tmp_path / "lines.txt", range(2000))
     text = pipeline.read_text(path).tokenize(pipeline.ByteTokenizer())
     return text.shuffle().repeat().pack({"text": 64}).batch(8).prefetch(threads=2)

@@ -37,7 +37,9 @@ def rows_in(dataset):
 @contextlib.contextmanager
 def paused_writer(cache, extra=""):
     pause = f"it = iter(dataset.prefetch(1)); next(it); {extra}print(flush=True); input(); list(it)"
-    command, pipe = [sys.executable, "-c", WRITER + pause, cache], subprocess.PIPE
+    # A process started in the background inherits a deaf ear to Ctrl-C.
+    listen = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
+    command, pipe = [sys.executable, "-c", listen + WRITER + pause, cache], subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, cwd=ROOT) as process:
         try:
             assert process.stdout.readline() == b"\n"
@@ -81,7 +83,7 @@ def test_a_live_writer_is_never_displaced(cache):
 def test_a_dead_writer_is_replaced_at_once_though_its_child_lives(cache):
     with paused_writer(cache, "os.fork() or os._exit(len(sys.stdin.read())); ") as writer:
         (cache / "notes.txt").write_text("mine")
-        (next(cache.glob("*/")) / "copy.shard").write_text("mine too")
+        (next(filter(Path.is_dir, cache.iterdir())) / "copy.shard").write_text("mine too")
         writer.kill()
         writer.wait()
         assert rows_in(big(cache)) == len(pipeline.read_snapshot(cache))

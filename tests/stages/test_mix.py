@@ -57,6 +57,12 @@ def test_the_seed_changes_the_order():
     assert column(mix(sources, seed=0), "ids") != column(mix(sources, seed=1), "ids")
 
 
+def test_repr_shows_each_recipe():
+    assert repr(mix([source(1, 1, 1).repeat(), source(1, 1, 2)], [1, 2])) == (
+        "mix([from_arrays().repeat(), from_arrays()], weights=(1.0, 2.0))"
+    )
+
+
 def test_batches_mix_whole():
     sources = [source(8, 2, token).bucket([2], 4).repeat() for token in (0, 1)]
     for batch in islice(mix(sources, source_column="source").shard(2, 1), 6):
