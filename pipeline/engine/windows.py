@@ -25,7 +25,7 @@ class WindowReader:
         self._across_passes, self._gets_windows = across_passes, stage.makes_windows
         self._held: deque[tuple[Block, np.ndarray]] = deque()
         self._rows = self._bytes = 0
-        self._exhausted = False
+        self.exhausted = False
 
     def __enter__(self) -> "WindowReader":
         return self
@@ -38,11 +38,11 @@ class WindowReader:
         return bool(self._held) or self._pull()
 
     def _pull(self) -> bool:
-        if self._exhausted or (self._held and self._held[-1][0].ends_pass):
+        if self.exhausted or (self._held and self._held[-1][0].ends_pass):
             return False
         block = next(self._cursor, None)
         if block is None:
-            self._exhausted = True
+            self.exhausted = True
             return False
         sizes = block.table.row_bytes()
         self._held.append(

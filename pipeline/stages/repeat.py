@@ -38,7 +38,7 @@ class Repeat(Transform):
 
     def steps(self, request: Request, state: Any) -> Steps:
         done, position = state or (0, None)
-        while self.count is None or done < self.count:
+        while done is not None and (self.count is None or done < self.count):
             this_pass = request._replace(
                 epoch=_nested_pass(request.epoch, done),
                 order_epoch=_nested_pass(request.order_epoch, done),
@@ -50,6 +50,7 @@ class Repeat(Transform):
                     empty = empty and not (len(block.table) or filtered_counts(block.counts))
                     yield Step(block.table, (done, block.end), block.counts, block.ends_pass)
             if empty:
+                yield Step(EMPTY, (None, None))  # No pass is left.
                 return
             done, position = done + 1, None
             yield Step(EMPTY, (done, None), {"passes": 1}, ends_pass=True)

@@ -190,25 +190,27 @@ class ShardBatches(_Shard):
         return {} if all(map(_advances, later)) else self.parameters()
 
     def advanced(self, state: Any, rows: int) -> Any:
-        position, size, (*earlier, (ranks, rounds)) = state
-        return position, size, (*earlier, (ranks, rounds + rows))
+        position, extent, (*earlier, (ranks, rounds)) = state
+        return position, extent, (*earlier, (ranks, rounds + rows))
 
     def steps(self, request: Request, state: Any) -> Steps:
-        position, size, history = state or (START, 0, ())
+        position, extent, history = state or (START, None, ())
         with self._reader(request, position) as reader:
             while reader.more():
-                if size:
-                    block = reader.take(min(size, reader.fill(size)))
+                if extent:  # The last window also took the counts that follow its rows.
+                    size, last = extent
+                    block = reader.take(min(size, reader.fill(size + last)))
                 elif self._bucketed and reader.fill(1) and isinstance(reader.peek(1), Batches):
                     if any(s.name == "filter" and s.level == "batches" for s in self.lineage()):
                         reader.look_ahead(WINDOW_ROWS, WINDOW_BYTES)  # It cut up the windows.
                     block = reader.take(reader.fill(_REGROUPED_ROUNDS * self.num_shards))
                 else:
                     block = self._whole_rounds(reader)
-                yield from self._deal(block, [(ranks, done) for ranks, done in history if done])
-                size, history = 0, ()
+                dealt = [(ranks, done) for ranks, done in history if done]
+                yield from self._deal(block, reader.exhausted, dealt)
+                extent, history = None, ()
 
-    def _deal(self, block: Block, history: list[tuple[int, int]]) -> Iterator[Step]:
+    def _deal(self, block: Block, last: bool, history: list[tuple[int, int]]) -> Iterator[Step]:
         ranks, table = self.num_shards, block.table
         counts = NO_COUNTS if history else block.counts
         done = history.pop()[1] if history and history[-1][0] == ranks else 0
@@ -217,10 +219,10 @@ class ShardBatches(_Shard):
         table = _in_rounds(table, ranks).take(slice(ranks * done, None))
         table, dropped = self._without_remainder(table)
         if len(table):
-            yield Step(EMPTY, (block.start, len(block.table), (*history, (ranks, done))))
+            yield Step(EMPTY, (block.start, (len(block.table), last), (*history, (ranks, done))))
             yield Step(self._own_batches(table), None, counts)
             counts = NO_COUNTS
-        yield Step(EMPTY, (block.end, 0, ()), add_counts(counts, dropped))
+        yield Step(EMPTY, (block.end, None, ()), add_counts(counts, dropped))
 
     def _own_batches(self, table: Table) -> Table:
         ranks = self.num_shards
