@@ -23,6 +23,7 @@ class Comparison:
     input: str
     figure: str
     ours: float
+    runs: int
     note: str
     peer: str = ""
     theirs: float | None = None
@@ -78,6 +79,7 @@ def comparisons(entries: list[Entry]) -> Iterator[Comparison]:
                         entry["input"],
                         figure,
                         median(ours["figures"][figure]),
+                        len(ours["figures"][figure]),
                         note,
                         peer.name,
                         median(theirs["figures"][figure]),
@@ -86,13 +88,26 @@ def comparisons(entries: list[Entry]) -> Iterator[Comparison]:
                     note = ""
             for figure, values in ours["figures"].items():
                 if not any(figure in entry["sides"][peer.name]["figures"] for peer in peers):
-                    yield Comparison(job, entry["input"], figure, median(values), ours["note"])
+                    yield Comparison(
+                        job, entry["input"], figure, median(values), len(values), ours["note"]
+                    )
 
 
 def table(entries: list[Entry]) -> str:
     """Markdown, with a line for each comparison."""
-    header = ["Job", "Input", "Figure", OURS, "Peer", "Peer's", "Times better", "Target", "Notes"]
-    rows = [header, ["---", "---", "---", "--:", "---", "--:", "--:", "---", "---"]]
+    header = [
+        "Job",
+        "Input",
+        "Figure",
+        OURS,
+        "Peer",
+        "Peer's",
+        "Times better",
+        "Target",
+        "Runs",
+        "Notes",
+    ]
+    rows = [header, ["---", "---", "---", "--:", "---", "--:", "--:", "---", "--:", "---"]]
     previous = None
     for line in comparisons(entries):
         heading = [line.job.title, line.input]
@@ -105,6 +120,7 @@ def table(entries: list[Entry]) -> str:
                 "" if line.theirs is None else quantity(line.theirs, line.job.unit),
                 "" if line.ratio is None else times(line.ratio),
                 _target(line),
+                str(line.runs),
                 line.note,
             ]
         )
