@@ -294,7 +294,7 @@ class Dataset:
     def prefetch(self, buffer_size: int | None = None, *, threads: int | None = None) -> Dataset:
         """Sets, for the whole recipe, how far and with how many threads it works ahead.
 
-        By default it keeps 32 MiB ready and uses the process's CPUs, up to 4. `buffer_size` counts
+        By default it keeps 32 MiB ready and uses the process's CPUs, up to 3. `buffer_size` counts
         outputs. With `threads=0`, all work happens in the caller's thread, when it asks.
         """
         given = {

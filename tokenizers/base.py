@@ -21,7 +21,7 @@ from pipeline.tokenizers.rows import Room, rows_ended_by, slices_of_size
 Texts = Iterable[str] | Bytes
 # Enough text to hide the cost of a call into NumPy, and little enough to stay in the CPU's cache.
 _PART_BYTES = 2 << 20
-MOST_THREADS = 4  # More only wait for the GIL, and each costs about 40 MB.
+MOST_THREADS = 3  # More mostly wait for the GIL, and each costs about 50 MB.
 _SAMPLE_SIZE = 64
 
 

@@ -41,13 +41,22 @@ class Placement:
         run_lengths[self._first[1:] + np.arange(len(self.counts))] = self._padding
         return np.repeat(runs, run_lengths)
 
-    def segment_ids(self, dtype: Any = np.int32) -> np.ndarray:
-        numbers = np.arange(1, len(self.lengths) + 1) - np.repeat(self._first[:-1], self.counts)
-        return self.spread(numbers.astype(dtype))
+    def segments(self) -> tuple[np.ndarray, np.ndarray]:
+        """The int32 segment ids and positions.
 
-    def segment_pos(self) -> np.ndarray:
-        # The distance from the sequence's start. Padding "starts" past the end, and is cut to 0.
-        dtype = np.int32 if self.size < 2**31 else np.int64
-        positions = self.spread(self.starts.astype(dtype), self.size)
-        np.subtract(np.arange(self.size, dtype=dtype), positions, out=positions)
-        return positions.clip(0, self.size, out=positions).astype(np.int32, copy=False)
+        Both are running sums of their own changes. Unlike `np.repeat`, those release the GIL.
+        """
+        numbers = np.arange(1, len(self.lengths) + 1) - np.repeat(self._first[:-1], self.counts)
+        starts, lengths = self.starts, self.lengths
+        if not lengths.all():
+            starts, lengths, numbers = (each[lengths > 0] for each in (starts, lengths, numbers))
+        ends = starts + lengths
+        ids, positions = np.zeros(self.size + 1, np.int32), np.empty(self.size + 1, np.int32)
+        ids[starts] = numbers
+        ids[ends] -= numbers
+        np.cumsum(ids, out=ids)
+        np.greater(ids, 0, out=positions)
+        positions[starts] = 0
+        positions[ends] -= lengths - 1
+        np.cumsum(positions, out=positions)
+        return ids[:-1], positions[:-1]

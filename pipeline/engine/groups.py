@@ -236,8 +236,9 @@ def _lay_out(
         # Data that was packed before it was stored brings its own segment columns.
         has_own = name.endswith((SEGMENT_IDS, SEGMENT_POS)) or name + SEGMENT_IDS in columns
         if segments and not has_own:
-            yield name + SEGMENT_IDS, placement.segment_ids(), name
-            yield name + SEGMENT_POS, placement.segment_pos(), name
+            ids, positions = placement.segments()
+            yield name + SEGMENT_IDS, ids, name
+            yield name + SEGMENT_POS, positions, name
 
 
 def _fill(name: str, fills: Mapping[str, Any], element: Any) -> Any:

@@ -16,7 +16,7 @@ from pipeline.engine.state import load_state, recipe_of, save_state
 from pipeline.engine.table import EMPTY, Columns, Table
 from pipeline.engine.threads import Stopped, Workers, default_threads
 
-_GATHER_BYTES = 4 * BLOCK_BYTES
+_GATHER_BYTES = 6 * BLOCK_BYTES  # Smaller pieces lose time handing the GIL to and fro.
 _READY_BYTES, _READY_BLOCKS = 32 << 20, 256
 
 

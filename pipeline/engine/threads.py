@@ -145,7 +145,7 @@ class Workers:
         exhausted, failure = False, None
         try:
             while True:
-                while not exhausted and (sum(shares) < 1 if share else len(tasks) < 2 * size + 2):
+                while not exhausted and (sum(shares) < 1 if share else len(tasks) < size + 2):
                     asked = perf_counter()
                     try:
                         item = next(source)

@@ -114,8 +114,9 @@ class Fields(RowWise):
         fields |= sides("source_ids", spread(np.tile(sources, 2)))
         is_packed = counts.max() > 1
         if is_packed:
-            fields |= sides("segment_ids", placement.segment_ids(self.floats))
-            fields |= sides("segment_pos", placement.segment_pos())
+            segment_ids, positions = placement.segments()
+            fields |= sides("segment_ids", segment_ids.astype(self.floats))
+            fields |= sides("segment_pos", positions)
         for side, lengths, width in zip(SIDES, filled, widths, strict=True):
             fields[f"{side}.weights"] = _steps(lengths, width, 1, 0, self.floats)
             fields[f"{side}.paddings"] = _steps(lengths, width, 0, 1, self.floats)

@@ -72,8 +72,7 @@ def pack_sequences(
     for side, width in zip((src, tgt), widths, strict=True):
         placement = Placement(side[order], counts, np.full(len(counts), width))
         flat = (
-            placement.segment_ids(),
-            placement.segment_pos(),
+            *placement.segments(),
             placement.spread(order.astype("i4")),
         )
         matrices += [each.reshape(-1, width) for each in flat]
@@ -97,7 +96,7 @@ def pack_single_sequence(
         row_of = best_fit_decreasing(lengths, width)
         order, counts = np.argsort(row_of, kind="stable"), np.bincount(row_of)
     placement = Placement(lengths[order], counts, np.full(len(counts), width))
-    flat = placement.segment_ids(), placement.spread(order.astype(np.int32), -1)
+    flat = placement.segments()[0], placement.spread(order.astype(np.int32), -1)
     return PackedSequences(*(each.reshape(-1, width) for each in flat))
 
 

@@ -67,7 +67,7 @@ class Tokenize(RowWise):
         return [function for each in self._all() if (function := getattr(each, "function", None))]
 
     def sized(self, blocks: Cursor) -> Iterable[Block]:
-        return merge_blocks(split_blocks(blocks), BLOCK_BYTES // 4)
+        return merge_blocks(split_blocks(blocks, 2 * BLOCK_BYTES), BLOCK_BYTES // 4)
 
     def apply(self, table: Columns) -> tuple[Columns, Counts]:
         texts = {name: column for name, column in table.columns.items() if isinstance(column, Text)}
