@@ -81,7 +81,9 @@ def test_a_live_writer_is_never_displaced(cache):
 
 
 def test_a_dead_writer_is_replaced_at_once_though_its_child_lives(cache):
-    with paused_writer(cache, "os.fork() or os._exit(len(sys.stdin.read())); ") as writer:
+    # The child says when it is ready: until it has run, it still holds its copy of the lock.
+    fork = "os.fork() and time.sleep(600); print(flush=True); os._exit(len(sys.stdin.read())); "
+    with paused_writer(cache, fork) as writer:
         (cache / "notes.txt").write_text("mine")
         (next(filter(Path.is_dir, cache.iterdir())) / "copy.shard").write_text("mine too")
         writer.kill()
