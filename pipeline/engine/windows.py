@@ -58,10 +58,6 @@ class WindowReader:
             pass
         return self._rows
 
-    @property
-    def rows_in_first_block(self) -> int:
-        return next((len(sizes) for _, sizes in self._held if len(sizes)), 0)
-
     def measure(self, max_rows: int, max_bytes: float = inf) -> tuple[int, bool]:
         """How many rows the next window has, and whether it is known to be its pass's last."""
         if self._gets_windows and self.fill(1) and not self._held[-1][0].ends_pass:
@@ -111,6 +107,13 @@ class WindowReader:
 
     def take(self, rows: int) -> Block:
         return self.consume(rows, self.peek(rows))
+
+    def read_groups(self, size: int) -> Block:
+        """Whole groups of `size` rows, or the short one that is left at the end."""
+        held = self.fill(size)
+        # Groups within one block need no joining, so one that spans two comes alone.
+        first = next((len(sizes) for _, sizes in self._held if len(sizes)), 0)
+        return self.take(min(held, max(1, first // size) * size))
 
     def read(self, max_rows: int = WINDOW_ROWS, max_bytes: float = WINDOW_BYTES) -> Block:
         """The next window."""

@@ -89,13 +89,11 @@ class Batch(Batching):
         fixed_height = self.drop_remainder or self.pad_remainder or self.endless
         with WindowReader(self.upstream, request.in_order(), state, across_passes=True) as reader:
             while reader.more():
-                held = reader.fill(self.size)
-                # Batches within one block need no joining, so one that spans two leaves alone.
-                count = max(1, reader.rows_in_first_block // self.size)
-                block = reader.take(min(held, count * self.size))
-                if not held:
+                block = reader.read_groups(self.size)
+                if not (rows := len(block.table)):
                     yield block.step(EMPTY)
                     continue
-                counts, limits = np.full(count, min(held, self.size)), np.full(count, self.size)
+                limits = np.full(-(-rows // self.size), self.size)
+                counts = np.minimum(limits, rows)
                 batches, _, dropped = self.batches(block.table, counts, limits, fixed_height)
                 yield block.step(batches, {"filtered/remainder": dropped})

@@ -1,6 +1,6 @@
 """Sharding: dividing the reading, or dealing out the rows or batches of one global plan."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -39,12 +39,8 @@ def shard_of(stage: Stage, num_shards: int, index: int, drop_remainder: bool = F
     if isinstance(stage, Repeat) and stage.level == "examples":  # Each pass is divided alike.
         return replace(stage, upstream=shard_of(stage.upstream, num_shards, index, drop_remainder))
     kind = ShardBatches if stage.level == "batches" else ShardRows
-    return before_row_work(stage, lambda above: kind(above, num_shards, index, drop_remainder))
-
-
-def before_row_work(stage: Stage, choose: Callable[[Stage], Stage]) -> Stage:
-    """Puts a stage that chooses batches or packed rows in front of the functions that follow
-    the batching, so that those run on the chosen ones alone."""
+    # The shard goes in front of the functions that follow the batching, so that those run on
+    # its own batches or rows alone.
     functions: list[Transform] = []
     orderings: list[Transform] = []
     while isinstance(stage, Transform) and stage.upstream.level == stage.level != "examples":
@@ -57,7 +53,7 @@ def before_row_work(stage: Stage, choose: Callable[[Stage], Stage]) -> Stage:
         stage = stage.upstream
     for each in reversed(orderings):
         stage = replace(each, upstream=stage)
-    stage = choose(stage)
+    stage = kind(stage, num_shards, index, drop_remainder)
     for each in reversed(functions):
         stage = replace(each, upstream=stage)
     return stage
@@ -83,11 +79,6 @@ class _Shard(Transform):
         return WindowReader(
             self.upstream, request, position, across_passes=self.level != "examples"
         )
-
-    def _whole_rounds(self, reader: WindowReader) -> Block:
-        held = reader.fill(self.num_shards)
-        rounds = max(1, reader.rows_in_first_block // self.num_shards)
-        return reader.take(min(held, rounds * self.num_shards))
 
     def _without_remainder(self, table: Table) -> tuple[Table, dict[str, int]]:
         kept = len(table) - len(table) % self.num_shards
@@ -147,7 +138,7 @@ class ShardRows(_Shard):
         yield Step(EMPTY, (position, self.num_shards))
         with self._reader(request, position) as reader:
             while reader.more():
-                block = self._whole_rounds(reader)
+                block = reader.read_groups(self.num_shards)
                 table, dropped = self._without_remainder(block.table)
                 if self.level == "rows":
                     table = filled(table, len(table) + -len(table) % self.num_shards, self.fills)
@@ -205,7 +196,7 @@ class ShardBatches(_Shard):
                         reader.look_ahead(WINDOW_ROWS, WINDOW_BYTES)  # It cut up the windows.
                     block = reader.take(reader.fill(_REGROUPED_ROUNDS * self.num_shards))
                 else:
-                    block = self._whole_rounds(reader)
+                    block = reader.read_groups(self.num_shards)
                 dealt = [(ranks, done) for ranks, done in history if done]
                 yield from self._deal(block, reader.exhausted, dealt)
                 extent, history = None, ()
