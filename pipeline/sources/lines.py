@@ -14,13 +14,12 @@ from typing import IO, Any, ClassVar
 import numpy as np
 
 from pipeline.columns import Text
-from pipeline.columns.spans import offsets_of
 from pipeline.engine.block import BLOCK_BYTES, Counts, add_counts
 from pipeline.engine.stage import SETTING, Kinds
 from pipeline.engine.table import CHUNK, EMPTY, PLACE, Columns, Index, join_tables, make_keys
 from pipeline.errors import DataError
 from pipeline.sources.bad_records import BadLine, parse_good_rows
-from pipeline.sources.base import Piece, SequentialSource, Source, chunk_size
+from pipeline.sources.base import Piece, SequentialSource, Source
 from pipeline.sources.chunked import ChunkedFiles
 from pipeline.sources.files import Files
 from pipeline.sources.line_blocks import (
@@ -136,13 +135,6 @@ class _Range:
 class SeekableLines(_Lines, ChunkedFiles):
     """A chunk is the lines that start in a byte range. A line's `PLACE` is its offset."""
 
-    @cached_property
-    def _chunk_bytes(self) -> int:
-        return chunk_size(sum(file.size for file in self.files), 64, 32 << 10)
-
-    def chunks_by_part(self) -> np.ndarray:
-        return -(-np.array(self.files.identity()) // self._chunk_bytes)
-
     @property
     def chunks_per_block(self) -> int:
         # Scans are so quick that in smaller blocks the threads mostly wait for the GIL.
@@ -178,7 +170,7 @@ class SeekableLines(_Lines, ChunkedFiles):
 
     def _read_ranges(self, chunks: np.ndarray) -> list[_Range]:
         files, starts, stops = self.runs_in(chunks)
-        offsets = (np.stack([starts, stops]) * self._chunk_bytes).tolist()
+        offsets = (np.stack([starts, stops]) * self.chunk_bytes).tolist()
         ranges = list(map(_Range, files.tolist(), *offsets))
         in_order = sorted(ranges, key=lambda each: (each.file, each.start))
         for number, group in groupby(in_order, lambda each: each.file):
@@ -245,16 +237,12 @@ class SeekableLines(_Lines, ChunkedFiles):
             span.error = DataError(f"{self.locate(key)}: {cause}")
 
     def _lines(self, ranges: list[_Range]) -> tuple[Text, np.ndarray]:
-        files, starts, sizes = np.array([(r.file, r.start, len(r.data)) for r in ranges]).T
+        spans = [(each.file, each.start, each.start + len(each.data)) for each in ranges]
         data = b"".join([each.data for each in ranges]) if len(ranges) > 1 else ranges[0].data
         for each in ranges:
             each.data = b""  # Freed now, its memory serves the scans, with no page faults.
         lines = lines_of(data, line_breaks(data))
-        borders = offsets_of(sizes)
-        counts = np.diff(np.searchsorted(lines.starts, borders))
-        places = lines.starts + np.repeat(starts - borders[:-1], counts)
-        chunks = np.repeat(self.first_chunks[files], counts) + places // self._chunk_bytes
-        return lines, make_keys(chunks, places)
+        return lines, self.keys_in(spans, lines.starts)
 
     def locate(self, key: np.ndarray) -> str:
         file, offset = self.files[self.part_of(key[CHUNK])], int(key[PLACE])

@@ -7,7 +7,6 @@ from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from itertools import groupby
 
 import numpy as np
 
@@ -18,8 +17,8 @@ from pipeline.engine.stage import SETTING, Kinds
 from pipeline.engine.table import CHUNK, PLACE, Columns, Index, make_keys
 from pipeline.errors import DataError
 from pipeline.sources.bad_records import BadLine, parse_good_rows
-from pipeline.sources.base import Piece, SequentialSource, Source, chunk_size
-from pipeline.sources.chunked import ChunkedFiles
+from pipeline.sources.base import Piece, SequentialSource, Source
+from pipeline.sources.chunked import ChunkedFiles, read_ranges
 from pipeline.sources.files import File, Files
 from pipeline.sources.line_blocks import check_lines, line_blocks, line_breaks, lines_of
 from pipeline.sources.streams import MAX_RECORD_BYTES
@@ -134,8 +133,7 @@ class SeekableParallel(_Parallel, ChunkedFiles):
         with max(self.files, key=lambda file: file.size).open() as stream:
             start = stream.read(256 << 10)
         line_bytes = len(self.names) * (len(start) + 1) / (start.count(b"\n") + 1)
-        chunk_bytes = chunk_size(sum(self.files.identity()), 64, 32 << 10)
-        return int(np.clip(chunk_bytes / line_bytes, 1, _MAX_CHUNK_LINES))
+        return int(np.clip(self.chunk_bytes / line_bytes, 1, _MAX_CHUNK_LINES))
 
     def _scan(self, file: File, step: int) -> tuple[np.ndarray, int]:
         with file.open() as stream:
@@ -163,20 +161,17 @@ class SeekableParallel(_Parallel, ChunkedFiles):
         firsts = (chunks - self.first_chunks[parts]) * step
         sizes = np.minimum(step, lines[parts] - firsts)
         keys = make_keys(np.repeat(chunks, sizes), span_indices(firsts, sizes))
-        ranges = list(map(tuple, np.transpose(self.runs_in(chunks)).tolist()))
-        sides = [self._read_side(side, ranges) for side in range(len(self.names))]
+        runs = np.transpose(self.runs_in(chunks)).tolist()
+        sides = [self._read_side(side, runs) for side in range(len(self.names))]
         if any(len(side) != len(keys) for side in sides):
             raise DataError(f"{self.locate(keys[0])}: a file changed while it was being read")
         return self._parse(sides, keys, sum(len(side.buffer) for side in sides))
 
-    def _read_side(self, side: int, ranges: list[tuple[int, int, int]]) -> Text:
-        found = {}
-        for part, in_part in groupby(sorted(ranges), lambda each: each[0]):
+    def _read_side(self, side: int, runs: list[list[int]]) -> Text:
+        ranges = []
+        for part, start, stop in runs:
             borders = self._index[0][part][side]
-            with self._part(part)[side].open() as stream:
-                for _, start, stop in in_part:
-                    stream.seek(borders[start])
-                    data = stream.read(int(borders[stop] - borders[start]))
-                    found[part, start, stop] = data if data.endswith(b"\n") else data + b"\n"
-        data = b"".join(map(found.__getitem__, ranges))
+            ranges.append((part, int(borders[start]), int(borders[stop])))
+        texts = read_ranges(self.files[side :: len(self.names)], ranges)
+        data = b"".join(text if text.endswith(b"\n") else text + b"\n" for text in texts)
         return lines_of(data, line_breaks(data))
