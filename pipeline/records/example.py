@@ -34,7 +34,7 @@ from pipeline.records.lists import (
     step_lists,
 )
 from pipeline.records.parsing import Parsing
-from pipeline.records.wire import Fields, Records, as_text
+from pipeline.records.wire import Fields, Records, Split, as_text, tag
 
 STEP_LENGTHS = "_lengths"  # Names the column that cuts a feature list's values into steps.
 
@@ -81,7 +81,7 @@ class ReadingSpec:
             part = slice(i * count, (i + 1) * count)
             found = _Found(records, lists, part, name, feature, self.inferred)
             columns[name] = found.column(present[part])
-        if self.sequence_features or (self.inferred and (top.tags >> 3 == FEATURE_LISTS).any()):
+        if self.sequence_features or (self.inferred and len(top.tagged(tag(FEATURE_LISTS)).tags)):
             values, present = self._slots(records, top, FEATURE_LISTS, self.sequence_features)
             lists, firsts = step_lists(records, values, len(self.sequence_features))
             for i, (name, feature) in enumerate(self.sequence_features.items()):
@@ -92,7 +92,7 @@ class ReadingSpec:
         return columns
 
     def _slots(
-        self, records: Records, top: Fields, number: int, features: Features
+        self, records: Records, top: Split, number: int, features: Features
     ) -> tuple[Fields, np.ndarray]:
         entries = Entries.of(records, top, number)
         numbers = entries.numbers(list(features))

@@ -22,7 +22,7 @@ LARGEST_RECORD = (1 << 31) - 1  # Protobuf's own limit.
 READ_BYTES = 2 << 20
 
 _HEADER = struct.Struct("<QI")
-_SLAB = 256 << 10  # Bytes searched at once, so that the temporaries stay in the cache.
+_LOWEST_BIT = np.array([(byte & -byte).bit_length() - 1 for byte in range(256)])
 _WALKED = 16  # Records that are stepped over one by one, to see how long they are.
 _LONG_RECORD = 1024  # From this mean size, stepping costs less than searching.
 
@@ -52,17 +52,25 @@ def is_header(data: bytes) -> bool:
 
 def find_borders(data: bytes, limit: int) -> np.ndarray:
     """The borders of the leading records that are whole, within the limit and soundly headed."""
-    starts = _walk(data, _WALKED)
-    if len(starts) == _WALKED:
-        starts = _walk(data, len(data)) if starts[-1] > _WALKED * _LONG_RECORD else _search(data)
-    if not len(starts):
-        return np.zeros(1, np.int64)
-    words = items_at(np.frombuffer(data, np.uint8), "<u4")
-    lengths = words[starts].astype(np.int64)
-    ends = starts + FRAME_BYTES + lengths
-    sound = (length_checksums(lengths) == words[starts + 8]) & (words[starts + 4] == 0)
-    sound &= (lengths <= limit) & (ends <= len(data))
-    return np.concatenate([[0], ends[: len(ends) if sound.all() else sound.argmin()]])
+    first = _walk(data, _WALKED)
+    is_short = len(first) == _WALKED and first[-1] <= _WALKED * _LONG_RECORD
+    if not is_short or (borders := _search(data)) is None:
+        ends, sound = _headers_at(data, _walk(data, len(data)))
+        borders = np.append(0, ends[: _leading(sound)])
+    fits = (borders[1:] - borders[:-1] <= limit + FRAME_BYTES) & (borders[1:] <= len(data))
+    return borders[: _leading(fits) + 1]
+
+
+def _leading(mask: np.ndarray) -> int:
+    return len(mask) if mask.all() else int(mask.argmin())
+
+
+def _headers_at(data: bytes, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Where the record at each place would end, and whether its header is sound."""
+    headers = items_at(np.frombuffer(data, np.uint8), f"V{HEADER_BYTES}")[starts]
+    low, high, checksums = headers.view("<u4").reshape(-1, 3).T
+    lengths = low.astype(np.int64)
+    return starts + FRAME_BYTES + lengths, (length_checksums(lengths) == checksums) & (high == 0)
 
 
 def _walk(data: bytes, most: int) -> np.ndarray:
@@ -76,30 +84,31 @@ def _walk(data: bytes, most: int) -> np.ndarray:
     return np.array(starts, np.int64)
 
 
-def _search(data: bytes) -> np.ndarray:
-    """As `_walk`, without a step for each record: a header has four zeros, then its checksum."""
-    buffer = np.frombuffer(data, np.uint8)
-    found = np.concatenate(
-        [at + _four_zeros(buffer[at : at + _SLAB + 15]) for at in range(0, len(data), _SLAB)]
-    )
-    words = items_at(buffer, "<u4")
-    lengths = words[found].astype(np.int64)
-    sound = np.flatnonzero(length_checksums(lengths) == words[found + 8])
-    starts = found[sound]
-    ends = starts + FRAME_BYTES + lengths[sound]
-    # A payload may hold headers too. Only a chain from the first byte is believed.
-    chained = len(starts) and starts[0] == 0 and np.array_equal(starts[1:], ends[:-1])
-    if chained and not is_header(data[ends[-1] : ends[-1] + HEADER_BYTES]):
-        return starts
-    return _walk(data, len(data))
+def _search(data: bytes) -> np.ndarray | None:
+    """The borders without a step for each record: a header has four zeros, then its checksum."""
+    starts = _four_zeros(np.frombuffer(data, np.uint8)[4:-3])
+    ends, sound = _headers_at(data, starts)
+    # One checksum in 256 starts with a zero. One that starts with two is left to the walk.
+    again = np.flatnonzero(~sound & (starts > 0))
+    starts[again] -= 1
+    ends[again], sound[again] = _headers_at(data, starts[again])
+    borders = np.append(0, ends[sound])
+    # A payload may hold headers too. Only a chain from the first byte to the last is believed.
+    chained = np.array_equal(starts[sound], borders[:-1])
+    following = data[borders[-1] : borders[-1] + HEADER_BYTES]
+    return borders if chained and not is_header(following) else None
 
 
 def _four_zeros(buffer: np.ndarray) -> np.ndarray:
-    zeros = buffer[4:] == 0
-    pairs = zeros[:-1] & zeros[1:]
-    fours = pairs[:-10] & pairs[2:-8]
-    # Two more zeros are taken for data. The rare checksum that starts so is left to the walk.
-    return (fours > pairs[4:-6]).nonzero()[0]
+    """Places that hold four zeros and then something else: the first such among each eight."""
+    bits = np.packbits(buffer, bitorder="little")  # An eighth of the work for all that follows.
+    window = bits.astype(np.uint16)
+    window[:-1] |= window[1:] << 8
+    filled = window | window >> 1
+    filled |= filled >> 2
+    found = (window >> 4 & ~filled).astype(np.uint8)
+    groups = (found != 0).nonzero()[0]
+    return groups * 8 + _LOWEST_BIT.take(found.take(groups))
 
 
 def read_runs(stream: Stream, offset: int, size: int, limit: int) -> Iterator[Run]:

@@ -23,9 +23,9 @@ class ChunkIndex:
         self.damage: Damage | None = None  # Every chunk after it is empty.
         self._known = 1
 
-    def extend(self, chunk: int) -> bool:
-        """Reads one more block unless the chunk's end is known, and says whether it did."""
-        if (known := self._known) > chunk + 1:
+    def extend(self, border: int) -> bool:
+        """Reads one more block unless `borders[border]` is known, and says whether it did."""
+        if (known := self._known) > border:
             return False
         offset = int(self.borders[known - 1])
         with self._file.open() as file:

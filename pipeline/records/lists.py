@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from pipeline.columns import Bytes
-from pipeline.columns.spans import offsets_of
+from pipeline.columns.spans import offsets_of, span_indices
 from pipeline.records.features import BYTES_LIST, FLOAT_LIST, INT_LIST, LIST_NAMES
 from pipeline.records.varints import decode_varints
-from pipeline.records.wire import DELIMITED, FIXED32, VARINT, Fields, Records, items_at, tag
+from pipeline.records.wire import FIXED32, VARINT, Fields, Records, Split, items_at, tag
 
 CONTEXT, FEATURE_LISTS = 1, 2  # An Example is a SequenceExample that has only a context.
 
@@ -24,7 +24,7 @@ class Entries(NamedTuple):
     values: Fields  # Owned by entries.
 
     @classmethod
-    def of(cls, records: Records, top: Fields, number: int) -> Entries:
+    def of(cls, records: Records, top: Split, number: int) -> Entries:
         entries = records.fields(top.tagged(tag(number))).tagged(tag(1))
         rows = entries.owners
         parts = records.fields(entries._replace(owners=np.arange(len(rows))), rows)
@@ -56,11 +56,13 @@ class Entries(NamedTuple):
         winners = np.full(names * rows, -1)  # Of a name that is given twice, the later counts.
         np.maximum.at(winners, numbers[known] * rows + self.rows[known], known)
         present = winners >= 0
-        slots = np.full(len(numbers), -1)
-        slots[winners[present]] = np.flatnonzero(present)
-        values = self.values._replace(owners=slots[self.values.owners])
-        values = values.where(values.owners >= 0)
-        return values.take(np.argsort(values.owners, kind="stable")), present
+        slots = np.flatnonzero(present)
+        values, chosen = self.values, winners[slots]
+        if not np.array_equal(values.owners, np.arange(len(numbers))):  # Not one value an entry.
+            counts = np.bincount(values.owners, minlength=len(numbers))
+            slots = np.repeat(slots, counts[chosen])
+            chosen = span_indices(offsets_of(counts)[chosen], counts[chosen])
+        return Fields(slots, *(array.take(chosen) for array in values[1:])), present
 
 
 class Lists:
@@ -68,14 +70,12 @@ class Lists:
 
     def __init__(self, records: Records, features: Fields, rows: np.ndarray) -> None:
         self._records, self.rows = records, rows
-        lists = records.fields(features, rows)
-        lists = lists.where((lists.tags & 7 == DELIMITED) & (lists.tags <= tag(INT_LIST)))
-        lists = _last_of_one_kind(lists)
+        decoders = {BYTES_LIST: self._strings, FLOAT_LIST: self._floats, INT_LIST: self._integers}
+        lists = _last_of_one_kind(records.fields(features, rows).tagged(*map(tag, decoders)))
         self.kinds = np.zeros(len(rows), np.int8)
         self.kinds[lists.owners] = lists.tags >> 3
-        decoders = {BYTES_LIST: self._strings, FLOAT_LIST: self._floats, INT_LIST: self._integers}
         self._decoded = {
-            kind: decode(records.fields(lists.tagged(tag(kind)), rows))
+            kind: decode(records.fields(lists.where(lists.tags == tag(kind)), rows))
             for kind, decode in decoders.items()
             if (self.kinds == kind).any()
         }
@@ -94,31 +94,32 @@ class Lists:
         spans = Bytes.from_spans(self._records.buffer, items.starts, items.ends - items.starts)
         return spans, offsets_of(np.bincount(items.owners, minlength=len(self.rows)))
 
-    def _strings(self, items: Fields) -> tuple[Bytes | np.ndarray, np.ndarray]:
-        return self._spans(items.tagged(tag(1)))
-
-    def _numbers(self, items: Fields, unpacked: int) -> Fields:
-        # An unpacked number has the same bytes as a packed run of one.
-        wanted = (items.tags == tag(1)) | (items.tags == tag(1, unpacked))
-        return items.where(wanted & (items.ends > items.starts))
+    def _strings(self, found: Split) -> tuple[Bytes | np.ndarray, np.ndarray]:
+        return self._spans(found.tagged(tag(1)))
 
     def _sound(self, items: Fields, cut_short: np.ndarray) -> Fields:
         self._records.malformed(self.rows[items.owners[cut_short]])
         return items.where(~cut_short)
 
-    def _floats(self, items: Fields) -> tuple[Bytes | np.ndarray, np.ndarray]:
-        items = self._numbers(items, FIXED32)
+    def _floats(self, found: Split) -> tuple[Bytes | np.ndarray, np.ndarray]:
+        items = _packed_runs(found, FIXED32)
         spans, firsts = self._spans(self._sound(items, (items.ends - items.starts) & 3 != 0))
         values = np.require(spans.values.view("<f4"), np.float32, "A")
         return values, spans.offsets[firsts] >> 2
 
-    def _integers(self, items: Fields) -> tuple[Bytes | np.ndarray, np.ndarray]:
-        items = self._numbers(items, VARINT)
+    def _integers(self, found: Split) -> tuple[Bytes | np.ndarray, np.ndarray]:
+        items = _packed_runs(found, VARINT)
         items = self._sound(items, self._records.buffer.take(items.ends - 1) > 127)
         spans, firsts = self._spans(items)
         values, offsets, overlong = decode_varints(spans)
         self._records.malformed(self.rows[items.owners[overlong]])
         return values, offsets[firsts]
+
+
+def _packed_runs(found: Split, unpacked: int) -> Fields:
+    """An unpacked number, of this wire type, has the same bytes as a packed run of one."""
+    items = found.tagged(tag(1), tag(1, unpacked))
+    return items.where(items.ends > items.starts)
 
 
 def _last_of_one_kind(lists: Fields) -> Fields:

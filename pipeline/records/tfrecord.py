@@ -5,14 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from itertools import groupby
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from pipeline.columns import Bytes
-from pipeline.columns.spans import offsets_of
 from pipeline.engine.checks import one_of
 from pipeline.engine.stage import SETTING, Kinds, Request
 from pipeline.engine.table import CHUNK, PLACE, Columns, make_keys
@@ -29,14 +26,8 @@ from pipeline.records.framing import (
     read_runs,
 )
 from pipeline.records.index import ChunkIndex
-from pipeline.sources.base import (
-    INTERLEAVED_STREAMS,
-    Piece,
-    SeekableSource,
-    SequentialSource,
-    Source,
-    chunk_size,
-)
+from pipeline.sources.base import INTERLEAVED_STREAMS, Piece, SequentialSource, Source
+from pipeline.sources.chunked import ChunkedFiles, read_ranges
 from pipeline.sources.files import File, Files, is_url
 from pipeline.sources.streams import MAX_RECORD_BYTES, compression_of, open_bytes
 
@@ -114,82 +105,51 @@ class _Records(Source):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class SeekableRecords(_Records, SeekableSource):
+class SeekableRecords(_Records, ChunkedFiles):
     """A chunk is the records that start in a range of bytes."""
-
-    @cached_property
-    def chunk_bytes(self) -> int:
-        return chunk_size(sum(self.files.identity()), 64, 32 << 10)
-
-    @cached_property
-    def _first_chunks(self) -> np.ndarray:
-        return offsets_of(-(-np.array(self.files.identity()) // self.chunk_bytes))
 
     @cached_property
     def _indexes(self) -> list[ChunkIndex]:
         return [ChunkIndex(file, self.chunk_bytes, self.max_record_bytes) for file in self.files]
 
     @property
-    def num_chunks(self) -> int:
-        return int(self._first_chunks[-1])
-
-    @property
     def chunks_per_block(self) -> int:
-        return max(1, READ_BYTES * self.num_chunks // max(1, sum(self.files.identity())))
+        return self.chunks_in(READ_BYTES)
 
     def file_of(self, chunks: Any) -> Any:
-        return np.searchsorted(self._first_chunks, chunks, "right") - 1
+        return self.part_of(chunks)
 
     def chunk_order(self, request: Request, done: int) -> Iterator[np.ndarray]:
         # Indexing here, ahead of the threads, keeps them from all doing the same work.
         size = self.chunks_per_block
         for order in super().chunk_order(request, done):
             for start in range(0, len(order), size):
-                self._index(order[start : start + size], request.workers.check)
+                files, _, stops = self.runs_in(order[start : start + size])
+                for number, stop in zip(files.tolist(), stops.tolist(), strict=True):
+                    while self._indexes[number].extend(stop):
+                        request.workers.check()
                 yield order[start : start + size]
 
-    def _index(self, chunks: np.ndarray, check: Callable[[], None] = lambda: None) -> None:
-        chunks = np.sort(chunks)
-        files = self.file_of(chunks)
-        last_in_file = dict(zip(files.tolist(), chunks - self._first_chunks[files], strict=True))
-        for number, chunk in last_in_file.items():
-            while self._indexes[number].extend(chunk):
-                check()
-
     def read(self, chunks: np.ndarray) -> Piece:
-        self._index(chunks)
         ranges, error = self._ranges(chunks)
-        parts = [b""] * len(ranges)
-        in_order = sorted((*each, place) for place, each in enumerate(ranges))
-        for number, in_file in groupby(in_order, itemgetter(0)):
-            with self.files[number].open() as stream:
-                for _, start, stop, place in in_file:
-                    stream.seek(start)
-                    parts[place] = stream.read(stop - start)
-        data = b"".join(parts)
+        data = b"".join(read_ranges(self.files, ranges))
         borders = find_borders(data, self.max_record_bytes)
-        files, starts, stops = np.array(ranges, np.int64).reshape(-1, 3).T
-        bases = offsets_of(stops - starts)
-        if borders[-1] != bases[-1]:
-            path = self.files[files[bases.searchsorted(borders[-1], "right") - 1]].path
-            raise DataError(f"{path}: changed while being read")
-        counts = np.diff(borders.searchsorted(bases))
-        places = borders[:-1] + np.repeat(starts - bases[:-1], counts)
-        owners = np.repeat(self._first_chunks[files], counts) + places // self.chunk_bytes
-        piece = self._checked(data, borders, make_keys(owners, places))
+        if borders[-1] < len(data):
+            lost = self.keys_in(ranges, borders[-1:])[0]
+            raise DataError(f"{self.locate(lost)}: the file changed while being read")
+        piece = self._checked(data, borders, self.keys_in(ranges, borders[:-1]))
         return piece._replace(error=piece.error or error)
 
     def _ranges(self, chunks: np.ndarray) -> tuple[list[tuple[int, int, int]], DataError | None]:
         """The file, start and stop of each run of neighbouring chunks, as far as any damage."""
-        files, ranges = self.file_of(chunks), []
-        runs = np.flatnonzero(np.r_[True, (np.diff(chunks) != 1) | (np.diff(files) != 0)])
-        firsts = (chunks - self._first_chunks[files])[runs]
-        stops = firsts + np.diff(runs, append=len(chunks))
-        for number, first, stop in np.array([files[runs], firsts, stops]).T.tolist():
+        ranges = []
+        for number, first, stop in np.transpose(self.runs_in(chunks)).tolist():
             index = self._indexes[number]
+            while index.extend(stop):
+                pass
             ranges.append((number, int(index.borders[first]), int(index.borders[stop])))
             if index.damage and index.damage.offset < stop * self.chunk_bytes:
-                return ranges, self._error(self._first_chunks[number], index.damage)
+                return ranges, self._error(self.first_chunks[number], index.damage)
         return ranges, None
 
 

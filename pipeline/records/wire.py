@@ -40,21 +40,33 @@ class Fields(NamedTuple):
     def where(self, mask: np.ndarray) -> Fields:
         return self if mask.all() else self.take(np.flatnonzero(mask))
 
-    def tagged(self, wanted: int) -> Fields:
-        return self.where(self.tags == wanted)
-
-    def last_of_each(self) -> Fields:
-        """Of a field that is given twice, the later counts."""
-        return self.where(np.append(self.owners[1:], -1) != self.owners)
-
     def spans(self, buffer: np.ndarray, count: int) -> Bytes:
-        """The last value of each of `count` owners, or an empty one."""
-        last = self.last_of_each()
+        """The value of each of `count` owners: the last if it has several, and empty if none."""
+        last = self.where(np.append(self.owners[1:], -1) != self.owners)
         if len(last.owners) == count:
             return Bytes.from_spans(buffer, last.starts, last.ends - last.starts)
         starts, lengths = np.zeros((2, count), np.int64)
         starts[last.owners], lengths[last.owners] = last.starts, last.ends - last.starts
         return Bytes.from_spans(buffer, starts, lengths)
+
+
+class Split:
+    """The fields of many messages, as they were found: every first one, every second, and so on.
+
+    A round nearly always has one tag throughout, so choosing by tag before ordering moves nothing.
+    """
+
+    def __init__(self, rounds: list[Fields]) -> None:
+        self._rounds = rounds
+
+    def tagged(self, first: int, *others: int) -> Fields:
+        rounds = []
+        for each in self._rounds:
+            wanted = each.tags == first
+            for other in others:
+                wanted |= each.tags == other
+            rounds.append(each.where(wanted))
+        return _in_order([each for each in rounds if len(each.owners)] or rounds[:1])
 
 
 class Records:
@@ -74,9 +86,9 @@ class Records:
             if self.first_fault is None or rows.min() < self.first_fault[0]:
                 self.first_fault = int(rows.min()), cause
 
-    def fields(self, messages: Fields, rows: np.ndarray | None = None) -> Fields:
+    def fields(self, messages: Fields, rows: np.ndarray | None = None) -> Split:
         """The messages' fields, with their owners. Owner i lies in record `rows[i]`, or i."""
-        found, broken = split_messages(self.buffer, messages)
+        found, broken = _split(self.buffer, messages)
         self.malformed(broken if rows is None else rows[broken])
         return found
 
@@ -102,21 +114,23 @@ def _is_utf8(data: bytes) -> bool:
     return True
 
 
-def split_messages(buffer: np.ndarray, messages: Fields) -> tuple[Fields, np.ndarray]:
+def _split(buffer: np.ndarray, messages: Fields) -> tuple[Split, np.ndarray]:
     """The fields of all the messages, and the owners of those that break off."""
     live = messages.where(messages.starts < messages.ends)
     rounds, broken = [], [live.owners[:0]]
     while len(live.owners) >= _IN_STEP:
         found = Fields(live.owners, *_next_fields(buffer, live.starts))
-        if (over := found.ends > live.ends).any():
+        live = Fields(live.owners, live.tags, found.ends, live.ends)
+        if (over := live.starts > live.ends).any():
             broken.append(live.owners[over])
-        rounds.append(found.where(~over))
-        live = live._replace(starts=found.ends).where(found.ends < live.ends)
+            found = found.where(~over)
+        rounds.append(found)
+        live = live.where(live.starts < live.ends)
     if len(live.owners) or not rounds:
         found, stopped = _split_one_by_one(buffer.data, live)
         rounds.append(found)
         broken.append(stopped)
-    return _in_order(rounds), np.concatenate(broken)
+    return Split(rounds), np.concatenate(broken)
 
 
 def _in_order(rounds: list[Fields]) -> Fields:
@@ -132,34 +146,35 @@ def _in_order(rounds: list[Fields]) -> Fields:
 
 def _next_fields(buffer: np.ndarray, at: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The tag, start and end of the field at each place. A bad one ends past any message."""
-    first = buffer.take(at)
+    first = buffer.take(at, mode="clip")  # Quicker than checking the places.
     if (first & 0x87 == DELIMITED).all() and first.min() >= 8:  # Nearly always.
-        sizes, starts = read_varints(buffer, at + 1)
-        return first, starts, starts + np.minimum(sizes.view(np.uint64), _NEVER).view(np.int64)
-    tags, after_tag = read_varints(buffer, at)
-    sizes, after_size = read_varints(buffer, after_tag)
+        sizes, starts = _read_sizes(buffer, at + 1)
+        return first, starts, starts + sizes
+    tags, after_tag = _read_sizes(buffer, at)
+    sizes, after_size = _read_sizes(buffer, after_tag)
     types = tags & 7
     starts = np.where(types == DELIMITED, after_size, after_tag)
-    sizes = np.minimum(sizes.view(np.uint64), _NEVER).view(np.int64)
     ends = starts + np.where(types == DELIMITED, sizes, _FIXED_SIZES[types])
     ends = np.where(types == VARINT, after_size, ends)
     return tags, starts, np.where((tags < 8) | (tags >> 32 > 0), _NEVER, ends)
 
 
-def read_varints(buffer: np.ndarray, at: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The int64 at each place, and where it ends: past any message if it is over ten bytes."""
+def _read_sizes(buffer: np.ndarray, at: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The varint at each place, capped at `_NEVER`, and its end: `_NEVER` if it is overlong."""
     first = buffer.take(at, mode="clip")
     values, ends = (first & 127).astype(np.int64), at + 1
     longer = (first > 127).nonzero()[0]
     for shift in range(7, 70, 7):
         if not len(longer):
-            return values, ends
+            break
         places = ends[longer]
         byte = buffer.take(places, mode="clip")
         values[longer] |= (byte & 127).astype(np.int64) << shift
         ends[longer] = places + 1
         longer = longer[byte > 127]
     ends[longer] = _NEVER
+    if 1 << shift > _NEVER:
+        values = np.minimum(values.view(np.uint64), _NEVER).view(np.int64)
     return values, ends
 
 

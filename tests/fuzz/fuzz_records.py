@@ -47,7 +47,7 @@ FIXED = ReadingSpec(
 
 scratch = tempfile.TemporaryDirectory()
 # Small inputs must cross the borders that large ones do.
-pipeline.records.framing._SLAB, pipeline.records.framing._WALKED = 64, 3
+pipeline.records.framing._WALKED = 3
 pipeline.records.varints._SLAB = 16
 pipeline.records.index.READ_BYTES = pipeline.records.tfrecord.READ_BYTES = 300
 pipeline.records.tfrecord._STREAM_PIECE_BYTES = 300

@@ -41,7 +41,6 @@ def small_blocks(monkeypatch, small_windows):
     for name in ("tfrecord", "index", "parsing"):
         monkeypatch.setattr(f"pipeline.records.{name}.READ_BYTES", 700)
     monkeypatch.setattr("pipeline.records.tfrecord._STREAM_PIECE_BYTES", 500)
-    monkeypatch.setattr("pipeline.records.framing._SLAB", 100)
 
 
 def test_known_bytes(tmp_path):
