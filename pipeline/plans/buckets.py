@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.columns.spans import span_indices
+from pipeline.columns.spans import offsets_of, span_indices
 
 _MAX_CANDIDATES = 512
 
@@ -17,19 +17,18 @@ def choose_bounds(lengths: np.ndarray, count: int, last: int | None = None) -> l
 
     Exact for up to 512 distinct lengths; beyond that, bounds are chosen among 512 of them.
     """
-    ordered = np.sort(np.maximum(lengths, 1))
-    bounds = np.unique(ordered if last is None else np.append(ordered, last))
+    distinct, times = np.unique(np.maximum(lengths, 1), return_counts=True)
+    bounds = distinct if last is None or last in distinct else np.sort(np.append(distinct, last))
     if len(bounds) > _MAX_CANDIDATES:
         bounds = bounds[np.linspace(0, len(bounds) - 1, _MAX_CANDIDATES).round().astype(int)]
-    below = np.searchsorted(ordered, bounds, "right").astype(float)
-    # span[i, j]: the slots used by a bucket with bound j that follows one with bound i.
-    span = (below - below[:, None]) * bounds
-    span[np.tril_indices(len(bounds))] = np.inf
+    below = offsets_of(times)[np.searchsorted(distinct, bounds, "right")].astype(float)
+    # span[j, i]: the slots used by a bucket with bound j that follows one with bound i.
+    span = np.where(bounds[:, None] > bounds, (below[:, None] - below) * bounds[:, None], np.inf)
     cost, previous = below * bounds, []
     for _ in range(min(count, len(bounds)) - 1):
-        totals = cost[:, None] + span
-        previous.append(totals.argmin(axis=0))
-        cost = totals.min(axis=0)
+        totals = span + cost
+        previous.append(totals.argmin(axis=1))
+        cost = totals[np.arange(len(bounds)), previous[-1]]
     chosen = [len(bounds) - 1] if len(bounds) else []
     for choice in reversed(previous):
         chosen.append(choice[chosen[-1]])
@@ -51,20 +50,27 @@ class Sorter(NamedTuple):
         """Each example's bucket, that bucket's bound as the example arrived, and what follows."""
         bounds, every = np.array(self.bounds, np.int64), adjust_every_n
         if not every:
-            buckets = np.searchsorted(bounds, lengths)
+            buckets = _buckets_of(lengths, bounds)
             return buckets, bounds[buckets], self._replace(arrived=self.arrived + len(lengths))
         recent = np.repeat(np.array(self.lengths, np.int64), np.array(self.times, np.int64))
         buckets, own_bounds = np.empty_like(lengths), np.empty_like(lengths)
         done = 0
         while done < len(lengths):
             part = slice(done, done + every - len(recent))
-            buckets[part] = np.searchsorted(bounds, lengths[part])
+            buckets[part] = _buckets_of(lengths[part], bounds)
             own_bounds[part] = bounds[buckets[part]]
             recent, done = np.concatenate([recent, lengths[part]]), part.stop
             if len(recent) == every:
                 bounds, recent = _adjusted(bounds, recent), recent[:0]
         histogram = (each.tolist() for each in np.unique(recent, return_counts=True))
         return buckets, own_bounds, Sorter(bounds.tolist(), self.arrived + len(lengths), *histogram)
+
+
+def _buckets_of(lengths: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+    longest = int(lengths.max(initial=0))
+    if longest > len(lengths):
+        return np.searchsorted(bounds, lengths)
+    return np.searchsorted(bounds, np.arange(longest + 1)).take(lengths)  # One search a length.
 
 
 def _adjusted(bounds: np.ndarray, lengths: np.ndarray) -> np.ndarray:
@@ -90,11 +96,14 @@ def plan_buckets(
     those marked in `flush_at_end` leave after the last arrival.
     """
     total = len(buckets)
-    periods = np.searchsorted(flushes, np.arange(total), "right") if len(flushes) else 0
-    queues = periods * len(limits) + buckets
+    queues = buckets  # A queue is a bucket in one period between flushes.
+    if len(flushes):
+        periods = np.diff(flushes, prepend=0, append=total)
+        queues = buckets + np.repeat(np.arange(len(periods)) * len(limits), periods)
     small = queues.astype(np.min_scalar_type(queues.max(initial=0)))  # Sorts by radix.
     arrivals = np.argsort(small, kind="stable")
-    queue_starts = np.flatnonzero(np.diff(queues[arrivals], prepend=-1))
+    small = small.take(arrivals)
+    queue_starts = np.flatnonzero(np.append(total > 0, small[1:] != small[:-1]))
     sizes = np.diff(queue_starts, append=total)
     period, bucket = np.divmod(queues[arrivals[queue_starts]], len(limits))
 
@@ -108,5 +117,5 @@ def plan_buckets(
     order = np.lexsort((bucket, ~full, time))
     order = order[leaves[order]]
     waiting = np.sort(arrivals[span_indices(starts[~leaves], counts[~leaves])])
-    members = arrivals[span_indices(starts[order], counts[order])]
+    members = arrivals.take(span_indices(starts[order], counts[order]))
     return BucketPlan(members, counts[order], bucket[order], waiting)

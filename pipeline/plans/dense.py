@@ -6,12 +6,15 @@ needed, so that it has plenty of spare examples to close them with. First fit, l
 places the last few hundred.
 """
 
+from functools import lru_cache
+from operator import gt
+
 import numpy as np
 
 from pipeline.columns.hashing import permutation
 from pipeline.columns.spans import offsets_of
 from pipeline.plans.first_fit import first_fit
-from pipeline.plans.wave import NOTHING, Wave
+from pipeline.plans.wave import Wave
 
 # The share of the rows still needed that a wave fills; and after a wave that came out full.
 _WAVE_SHARE, _BOLD_SHARE = 0.5, 0.8
@@ -42,32 +45,39 @@ def _fill_in_waves(lengths: np.ndarray, widths: np.ndarray) -> np.ndarray:
     # Examples count from 1 here, after NOTHING. The narrower the dtype, the quicker a trade.
     columns = np.zeros((len(widths), 1 + len(lengths)), np.min_scalar_type(-int(widths.max()) - 2))
     columns[:, 1:] = lengths.T
-    totals = columns.sum(axis=1)
+    totals, limits = columns.sum(axis=1).tolist(), widths.tolist()
     waiting = _longest_first(columns[:, 1:], widths) + 1
-    pool = permutation(len(lengths), 0) + 1
-    row_of = np.full(1 + len(lengths), -1, np.int32)
-    row_of[NOTHING] = rows = 0
-    share = _WAVE_SHARE
+    pool = _shuffled(len(lengths).bit_length())
+    row_of, unplaced = np.empty(1 + len(lengths), np.int32), np.zeros(1 + len(pool), bool)
+    unplaced[1 : 1 + len(lengths)] = True
+    rows, share = 0, _WAVE_SHARE
 
-    while len(waiting) > _FEW and (totals > widths).any():
-        loads = totals / widths
-        numbers = np.arange(rows, rows + max(1, int(share * loads.max())), dtype=np.int32)
-        seeds = waiting[: len(numbers)]
-        row_of[seeds] = numbers
-        wave = Wave(columns, widths, loads, seeds, pool.compress(row_of.take(pool) < 0))
-        row_of[wave.hands] = numbers
-        row_of[wave.spare] = -1
-        row_of[NOTHING] = 0
-        pool, waiting = wave.spare, waiting.compress(row_of.take(waiting) < 0)
-        totals -= len(numbers) * widths - wave.room.sum(axis=1)
-        rows += len(numbers)
+    while len(waiting) > _FEW and any(map(gt, totals, limits)):
+        loads = [total / limit for total, limit in zip(totals, limits, strict=True)]
+        seeds = waiting[: max(1, int(share * max(loads)))]
+        unplaced[seeds] = False
+        wave = Wave(columns, limits, loads, seeds, pool.compress(unplaced.take(pool)))
+        row_of[wave.hands] = np.arange(rows, rows + len(seeds), dtype=np.int32)
+        unplaced[seeds] = True  # A seed may have been traded away.
+        unplaced[wave.hands] = False
+        pool, waiting = wave.spare, waiting.compress(unplaced.take(waiting))
+        room = wave.room.sum(axis=1).tolist()
+        for column, limit in enumerate(limits):
+            totals[column] -= len(seeds) * limit - room[column]
+        rows += len(seeds)
         # With more columns, a bold wave can use up what the rest needs to keep them level.
-        easy = len(widths) == 1 and wave.room.mean() < 0.001 * widths[0]
+        easy = len(limits) == 1 and room[0] / len(seeds) < 0.001 * limits[0]
         share = _BOLD_SHARE if easy else _WAVE_SHARE
 
-    last_rows = first_fit(lengths[waiting - 1], widths) if (totals > widths).any() else 0
+    last_rows = first_fit(lengths[waiting - 1], widths) if any(map(gt, totals, limits)) else 0
     row_of[waiting] = rows + last_rows
     return row_of[1:]
+
+
+@lru_cache(maxsize=4)
+def _shuffled(bits: int) -> np.ndarray:
+    """The examples of the largest window whose size has so many bits, in a fixed random order."""
+    return permutation((1 << bits) - 1, 0) + 1
 
 
 def _first_fit_if_better(lengths: np.ndarray, widths: np.ndarray, row_of: np.ndarray) -> np.ndarray:
