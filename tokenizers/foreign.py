@@ -14,7 +14,6 @@ from pipeline.tokenizers.base import Tokenizer
 from pipeline.tokenizers.files import digest
 from pipeline.tokenizers.lazy import lazy
 from pipeline.tokenizers.rows import Room, ids_from_lists
-from pipeline.tokenizers.sentencepiece import SentencePieceTokenizer
 
 # A bare Hugging Face tokenizer does not say what its special tokens are for, but their names do.
 _USUAL_NAMES = {
@@ -60,6 +59,8 @@ def _wrap(tokenizer: Any) -> Tokenizer:
     if "tiktoken" in libraries:
         return _TiktokenTokenizer(tokenizer)
     if "sentencepiece" in libraries:
+        from pipeline.tokenizers.sentencepiece import SentencePieceTokenizer
+
         samples = tokenizer._enable_sampling
         sampling = (tokenizer._nbest_size, tokenizer._alpha) if samples else ()
         return SentencePieceTokenizer(tokenizer.serialized_model_proto(), *sampling)

@@ -1,8 +1,10 @@
 """Text columns become ids."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pipeline.columns import Text
 from pipeline.columns.hashing import scramble
@@ -12,7 +14,9 @@ from pipeline.engine.stage import Kinds
 from pipeline.engine.table import Columns
 from pipeline.engine.values import Column, interleaved
 from pipeline.stages.rowwise import RowWise
-from pipeline.tokenizers.base import Tokenizer
+
+if TYPE_CHECKING:
+    from pipeline.tokenizers.base import Tokenizer
 
 
 @dataclass(frozen=True, eq=False, repr=False)
