@@ -1,8 +1,8 @@
 """Columns become framed Examples, a block at a time."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,11 +15,15 @@ from pipeline.records.example import STEP_LENGTHS
 from pipeline.records.features import BYTES_LIST, FLOAT_LIST, INT_LIST
 from pipeline.records.framing import LARGEST_RECORD
 from pipeline.records.lists import CONTEXT, FEATURE_LISTS
-from pipeline.records.varints import encode_varints
-from pipeline.records.wire import tag
+from pipeline.records.varints import encode_varints, put_varints, varint_lengths
+from pipeline.records.wire import items_at, tag
 
-# Row i of a message is row i of each part in turn. Nesting adds parts, and only `_joined` copies.
-Message = list[Bytes]
+
+class _Part(NamedTuple):
+    """Some bytes of every row. All the sizes are known first, so each byte is written once."""
+
+    sizes: np.ndarray
+    write: Callable[[np.ndarray, np.ndarray], None]  # Into a buffer, at a place for each row.
 
 
 class Values:
@@ -70,8 +74,7 @@ def _stored(name: str, values: np.ndarray) -> np.ndarray:
 
 def encode_examples(columns: Mapping[str, Values], lists: Collection[str], rows: int) -> Bytes:
     """Examples, or SequenceExamples if some of the columns are to be feature `lists`."""
-    context: Message = []
-    feature_lists: Message = []
+    context, feature_lists = [], []
     for name, values in columns.items():
         size = prod(values.shape)
         if name in lists:
@@ -79,11 +82,13 @@ def encode_examples(columns: Mapping[str, Values], lists: Collection[str], rows:
             if cuts := columns.get(name + STEP_LENGTHS):
                 steps, sizes = cuts.steps, _step_sizes(name, values, cuts) * size
             features = _grouped(_field(1, _feature(values.flat, sizes)), steps)
-            feature_lists += _entry(name, [features])
+            feature_lists.append(_entry(name, features))
         elif name.removesuffix(STEP_LENGTHS) not in lists:
-            context += _entry(name, _feature(values.flat, values.steps * size))
-    message = _field(CONTEXT, context or [_constant(b"", rows)])
-    return _joined(message + (_field(FEATURE_LISTS, feature_lists) if feature_lists else []))
+            context.append(_entry(name, _feature(values.flat, values.steps * size)))
+    message = _field(CONTEXT, _constant(b"", rows), *context)
+    if feature_lists:
+        message = _joined(message, _field(FEATURE_LISTS, *feature_lists))
+    return _written(message)
 
 
 def _step_sizes(name: str, values: Values, cuts: Values) -> np.ndarray:
@@ -100,59 +105,85 @@ def framed(payloads: Bytes) -> Bytes:
         raise DataError(f"a record of {longest} bytes is over the format's {LARGEST_RECORD}")
     headers = np.zeros((len(lengths), 3), "<u4")
     headers[:, 0], headers[:, 2] = lengths, length_checksums(lengths)
-    checksums = payload_checksums(Bytes.tolist(payloads)).astype("<u4")
-    return _joined([_items(headers), payloads, _items(checksums)])
+    checksums = payload_checksums(payloads).astype("<u4")
+    return _written(_joined(_items(headers), _spans(payloads), _items(checksums)))
 
 
-def _entry(name: str, value: Message) -> Message:
-    key = _joined(_field(1, [_constant(name.encode(), 1)]))[0]
-    return _field(1, [_constant(key, len(value[0])), *_field(2, value)])
+def _entry(name: str, value: _Part) -> _Part:
+    key = _constant(name.encode(), len(value.sizes))
+    return _field(1, _field(1, key), _field(2, value))
 
 
-def _feature(flat: Any, counts: np.ndarray) -> Message:
+def _feature(flat: Any, counts: np.ndarray) -> _Part:
     """A Feature for each count of values."""
-    if isinstance(flat, Bytes):
-        kind, held = BYTES_LIST, [_grouped(_field(1, [flat]), counts)]
-    elif flat.dtype.kind == "f":
-        kind, held = FLOAT_LIST, _field(1, [Bytes(flat.view(np.uint8), 4 * offsets_of(counts))])
-    else:
-        kind, held = INT_LIST, _field(1, [_grouped([encode_varints(flat)], counts)])
     # An empty Python list has no type, so an empty feature names none. Any spec can then read it.
-    return [
-        Bytes.from_spans(part.buffer, part.starts, part.lengths * (counts > 0))
-        for part in _field(kind, held)
-    ]
+    filled = counts > 0
+    if not filled.all():
+        return _grouped(_feature(flat, counts[filled]), filled)
+    if isinstance(flat, Bytes):
+        return _field(BYTES_LIST, _grouped(_field(1, _spans(flat)), counts))
+    borders = offsets_of(counts)
+    if flat.dtype.kind == "f":
+        return _field(FLOAT_LIST, _field(1, _spans(Bytes(flat.view(np.uint8), 4 * borders))))
+    digits, lengths = encode_varints(flat)
+    return _field(INT_LIST, _field(1, _spans(Bytes(digits, offsets_of(lengths)[borders]))))
 
 
-def _field(number: int, message: Message) -> Message:
-    sizes = encode_varints(_sizes(message))
-    return [_constant(bytes([tag(number)]), len(sizes)), sizes, *message]
+def _field(number: int, *parts: _Part) -> _Part:
+    value = _joined(*parts)
+    headers = 1 + varint_lengths(value.sizes)
+
+    def write(data: np.ndarray, at: np.ndarray) -> None:
+        data[at] = tag(number)
+        put_varints(data, at + 1, value.sizes)
+        value.write(data, at + headers)
+
+    return _Part(headers + value.sizes, write)
 
 
-def _sizes(message: Message) -> np.ndarray:
-    return sum((part.lengths for part in message[1:]), message[0].lengths)
+def _joined(first: _Part, *others: _Part) -> _Part:
+    def write(data: np.ndarray, at: np.ndarray) -> None:
+        for part in (first, *others):
+            part.write(data, at)
+            at = at + part.sizes
+
+    return _Part(sum((part.sizes for part in others), first.sizes), write) if others else first
 
 
-def _constant(value: bytes, rows: int) -> Bytes:
-    starts = np.zeros(rows, np.int64)
-    return Bytes.from_spans(np.frombuffer(value, np.uint8), starts, starts + len(value))
+def _grouped(part: _Part, counts: np.ndarray) -> _Part:
+    """Row i is the next `counts[i]` rows of the part."""
+    offsets = offsets_of(part.sizes)
+    borders = offsets[offsets_of(counts)]
+
+    def write(data: np.ndarray, at: np.ndarray) -> None:
+        part.write(data, offsets[:-1] + np.repeat(at - borders[:-1], counts))
+
+    return _Part(np.diff(borders), write)
 
 
-def _items(array: np.ndarray) -> Bytes:
+def _spans(rows: Bytes) -> _Part:
+    return _Part(
+        rows.lengths, lambda data, at: copy_spans(rows.buffer, rows.starts, data, at, rows.lengths)
+    )
+
+
+def _items(array: np.ndarray) -> _Part:
+    """Each row's bytes, as they lie in memory."""
     size = array.itemsize * prod(array.shape[1:])
-    return Bytes(array.ravel().view(np.uint8), np.arange(len(array) + 1) * size)
+
+    def write(data: np.ndarray, at: np.ndarray) -> None:
+        if size:
+            items_at(data, f"V{size}")[at] = array.reshape(-1).view(f"V{size}")
+
+    return _Part(np.full(len(array), size), write)
 
 
-def _grouped(message: Message, counts: np.ndarray) -> Bytes:
-    """Row i is the next `counts[i]` rows of the message."""
-    rows = message[0] if len(message) == 1 else _joined(message)
-    return Bytes(rows.values, rows.offsets[offsets_of(counts)])
+def _constant(value: bytes, rows: int) -> _Part:
+    return _items(np.tile(np.frombuffer(value, np.uint8), (rows, 1)))
 
 
-def _joined(message: Message) -> Bytes:
-    offsets = offsets_of(_sizes(message))
-    data, at = np.empty(offsets[-1], np.uint8), offsets[:-1].copy()
-    for part in message:
-        copy_spans(part.buffer, part.starts, data, at, part.lengths)
-        at += part.lengths
+def _written(part: _Part) -> Bytes:
+    offsets = offsets_of(part.sizes)
+    data = np.empty(offsets[-1], np.uint8)
+    part.write(data, offsets[:-1])
     return Bytes(data, offsets)

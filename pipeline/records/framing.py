@@ -52,9 +52,8 @@ def is_header(data: bytes) -> bool:
 
 def find_borders(data: bytes, limit: int) -> np.ndarray:
     """The borders of the leading records that are whole, within the limit and soundly headed."""
-    first = _walk(data, _WALKED)
-    is_short = len(first) == _WALKED and first[-1] <= _WALKED * _LONG_RECORD
-    if not is_short or (borders := _search(data)) is None:
+    borders = _search(data) if _suits_search(data) else None
+    if borders is None:
         ends, sound = _headers_at(data, _walk(data, len(data)))
         borders = np.append(0, ends[: _leading(sound)])
     fits = (borders[1:] - borders[:-1] <= limit + FRAME_BYTES) & (borders[1:] <= len(data))
@@ -82,6 +81,14 @@ def _walk(data: bytes, most: int) -> np.ndarray:
         starts.append(at)
         at += FRAME_BYTES + unpack(data, at)[0]
     return np.array(starts, np.int64)
+
+
+def _suits_search(data: bytes) -> bool:
+    """Whether the first records are short, and hold few zeros that could be taken for headers."""
+    starts = _walk(data, _WALKED)
+    if len(starts) < _WALKED or starts[-1] > _WALKED * _LONG_RECORD:
+        return False
+    return len(_four_zeros(np.frombuffer(data, np.uint8, starts[-1]))) <= 4 * _WALKED
 
 
 def _search(data: bytes) -> np.ndarray | None:

@@ -16,6 +16,8 @@ from pipeline import (
     VarLenFeature,
     read_tfrecord,
 )
+from pipeline.columns import Bytes
+from pipeline.columns.spans import offsets_of
 from pipeline.records.sentence_pairs import SentencePairs
 from pipeline.records.varints import decode_varints, encode_varints
 
@@ -50,7 +52,8 @@ def mutated(draw, records):
 @given(st.lists(st.integers(-(2**63), 2**63 - 1) | st.integers(0, 1 << 22)), st.integers(1, 40))
 def test_varints_agree_with_the_slow_ones(monkeypatch, numbers, slab):
     monkeypatch.setattr("pipeline.records.varints._SLAB", slab)
-    encoded = encode_varints(np.array(numbers, np.int64))
+    digits, lengths = encode_varints(np.array(numbers, np.int64))
+    encoded = Bytes(digits, offsets_of(lengths))
     assert encoded.tolist() == [reference.varint(number) for number in numbers]
     values, counts, overlong = decode_varints(encoded)
     assert (values.tolist(), counts.tolist()) == (numbers, list(range(len(numbers) + 1)))
