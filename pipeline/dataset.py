@@ -16,9 +16,9 @@ from pipeline.engine.iterator import (
     ReadAhead,
     gathered_blocks,
     handed_over,
-    start_workers,
 )
 from pipeline.engine.stage import Stage
+from pipeline.engine.threads import Workers
 from pipeline.engine.values import Spec
 from pipeline.sources.files import PathLike
 from pipeline.stages.batch import Batch
@@ -57,7 +57,7 @@ class Dataset:
 
     def blocks(self) -> Iterator[dict[str, Any]]:
         """The columns of some thousands of examples at a time; after batching, each batch."""
-        with start_workers(self._ahead) as workers:
+        with Workers(self._ahead.threads) as workers:
             for block in gathered_blocks(self._stage.refreshed(), workers, self._ahead):
                 table = block.table.gather()
                 if self._stage.level == "batches":
@@ -287,7 +287,7 @@ class Dataset:
         """Writes the recipe's missing snapshots now, here or on `executor`, and returns itself."""
         from pipeline.snapshot.stage import build_snapshots
 
-        with start_workers(self._ahead) as workers:
+        with Workers(self._ahead.threads) as workers:
             build_snapshots(self._stage.refreshed(), workers, executor, progress)
         return self
 

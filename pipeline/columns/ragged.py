@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import mmap
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from itertools import pairwise
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from pipeline.columns.scattered import Scattered
 from pipeline.columns.spans import copy_spans, offsets_of
 
 R = TypeVar("R", bound="Ragged")
-
-_HUGE_PAGE = 2 << 20
 
 
 class Ragged:
@@ -70,18 +67,25 @@ class Ragged:
         if all(part.buffer is parts[0].buffer for part in parts):
             starts = np.concatenate([part.starts for part in parts])
             return cls.from_spans(parts[0].buffer, starts, lengths)
-        buffers, part_starts = zip(*(part._tight() for part in parts), strict=True)
-        bases = offsets_of(np.array([len(buffer) for buffer in buffers]))
-        starts = np.concatenate([own + base for own, base in zip(part_starts, bases, strict=False)])
-        filled = [buffer for buffer in buffers if len(buffer)] or buffers[:1]
-        return cls.from_spans(_joined(filled), starts, lengths)
+        # A part without values has no say in the dtype or the trailing shape.
+        filled = [part.buffer[:0] for part in parts if part.lengths.any()]
+        none = np.concatenate(filled) if filled else parts[0].buffer[:0]
+        joined = Scattered.concatenate([part._like(none).scattered() for part in parts])
+        return cls.from_spans(*joined.collect(), lengths)
 
-    def _tight(self) -> tuple[np.ndarray, np.ndarray]:
-        """A buffer with little else in it than these rows, and their starts there."""
-        first, last = self.starts.min(), (self.starts + self.lengths).max()
-        if last - first <= 1.25 * self.lengths.sum():
-            return self.buffer[first:last], self.starts - first
-        return self.values, self.offsets[:-1]
+    def _like(self, array: np.ndarray) -> Ragged:
+        """These rows with the array's dtype and trailing shape."""
+        if (self.dtype, self.trailing) == (array.dtype, array.shape[1:]):
+            return self
+        values = self.values.astype(array.dtype) if len(self.values) else array
+        return Ragged(values, self.offsets)
+
+    def scattered(self) -> Scattered:
+        return Scattered.of(self.buffer, self.starts, self.lengths)
+
+    def cut(self, skipped: np.ndarray, lengths: np.ndarray) -> Ragged:
+        """From each row, `lengths` values after the first `skipped`."""
+        return Ragged.from_spans(self.buffer, self.starts + skipped, lengths)
 
     @property
     def offsets(self) -> np.ndarray:
@@ -97,7 +101,7 @@ class Ragged:
             if np.array_equal(self.starts, offsets[:-1] + first):
                 self._values = self.buffer[first : first + offsets[-1]]
             else:
-                values = np.empty((offsets[-1], *self.buffer.shape[1:]), self.dtype)
+                values = np.empty((offsets[-1], *self.trailing), self.dtype)
                 copy_spans(self.buffer, self.starts, values, offsets[:-1], self.lengths)
                 self._values = values
         return self._values
@@ -105,6 +109,11 @@ class Ragged:
     @property
     def dtype(self) -> np.dtype:
         return self.buffer.dtype
+
+    @property
+    def trailing(self) -> tuple[int, ...]:
+        """The shape of one value, such as (80,) for speech frames."""
+        return self.buffer.shape[1:]
 
     def copy(self: R) -> R:
         """The same rows in a buffer of their own."""
@@ -143,22 +152,6 @@ class Ragged:
     def __repr__(self) -> str:
         more = f" and {len(self) - 3} more rows" if len(self) > 3 else ""
         return f"{type(self).__name__}({self[:3].tolist()}{more})"
-
-
-def _joined(buffers: Sequence[np.ndarray]) -> np.ndarray:
-    first, size = buffers[0], sum(buffer.nbytes for buffer in buffers)
-    if (
-        size < 3 * _HUGE_PAGE
-        or first.dtype.hasobject
-        or any(b.dtype != first.dtype for b in buffers)
-    ):
-        return np.concatenate(buffers)
-    # Windows of ever-changing sizes would leave holes in malloc's heaps, and memory would creep up.
-    pages = mmap.mmap(-1, size + -size % _HUGE_PAGE, access=mmap.ACCESS_COPY)
-    with suppress(AttributeError, OSError):  # Only Linux has them, and not every kernel.
-        pages.madvise(mmap.MADV_HUGEPAGE)
-    joined = np.frombuffer(pages, first.dtype, size // first.itemsize)
-    return np.concatenate(buffers, out=joined.reshape(-1, *first.shape[1:]))
 
 
 class Bytes(Ragged):

@@ -3,7 +3,7 @@
 import numpy as np
 
 # What copying by size costs a call and a span, measured in values copied by an index each.
-_CALL_COST, _SPAN_COST = 30_000, 20
+_CALL_COST, _SPAN_COST = 14_000, 6
 # From this mean size in bytes, a slice assignment for each span is cheap beside its copy.
 _LONG_SPAN = 2048
 

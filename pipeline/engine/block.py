@@ -83,6 +83,8 @@ def split_blocks(
             base = ends[done - 1] if done else 0
             if len(ends) - done <= max_rows and ends[-1] - base <= 1.5 * max_bytes:
                 break
+            if not done:
+                block = block._replace(table=block.table.settled())
             fitting = int(np.searchsorted(ends, base + max_bytes, "right"))
             stop = max(done + 1, min(fitting, done + max_rows))
             table = block.table.take(slice(done, stop))

@@ -44,19 +44,19 @@ class Placement:
     def segments(self) -> tuple[np.ndarray, np.ndarray]:
         """The int32 segment ids and positions.
 
-        Both are running sums of their own changes. Unlike `np.repeat`, those release the GIL.
+        Both are running sums of their own changes. Unlike `np.repeat`, those release the GIL,
+        unless they are made in place.
         """
         numbers = np.arange(1, len(self.lengths) + 1) - np.repeat(self._first[:-1], self.counts)
         starts, lengths = self.starts, self.lengths
         if not lengths.all():
             starts, lengths, numbers = (each[lengths > 0] for each in (starts, lengths, numbers))
         ends = starts + lengths
-        ids, positions = np.zeros(self.size + 1, np.int32), np.empty(self.size + 1, np.int32)
-        ids[starts] = numbers
-        ids[ends] -= numbers
-        np.cumsum(ids, out=ids)
-        np.greater(ids, 0, out=positions)
-        positions[starts] = 0
-        positions[ends] -= lengths - 1
-        np.cumsum(positions, out=positions)
-        return ids[:-1], positions[:-1]
+        changes = np.zeros(self.size + 1, np.int32)
+        changes[starts] = numbers
+        changes[ends] -= numbers
+        ids = np.cumsum(changes, dtype=np.int32)
+        np.greater(ids, 0, out=changes)
+        changes[starts] = 0
+        changes[ends] -= lengths - 1
+        return ids[:-1], np.cumsum(changes[:-1], dtype=np.int32)

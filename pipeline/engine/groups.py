@@ -45,6 +45,9 @@ class Groups(Table):
         members = join_tables([part.members for part in parts])
         return replace(self, members=members, counts=np.concatenate([p.counts for p in parts]))
 
+    def settled(self) -> Table:
+        return replace(self, members=self.members.settled())
+
     @property
     def keys(self) -> np.ndarray:
         """The key of each group's first member."""

@@ -14,7 +14,7 @@ from pipeline.engine.block import BLOCK_BYTES, START, Block, Counts, Position, s
 from pipeline.engine.stage import Request, Stage
 from pipeline.engine.state import load_state, recipe_of, save_state
 from pipeline.engine.table import EMPTY, Columns, Table
-from pipeline.engine.threads import Stopped, Workers, default_threads
+from pipeline.engine.threads import Stopped, Workers
 
 _GATHER_BYTES = 6 * BLOCK_BYTES  # Smaller pieces lose time handing the GIL to and fro.
 _READY_BYTES, _READY_BLOCKS = 32 << 20, 256
@@ -51,10 +51,6 @@ def gathered_blocks(
 def handed_over(table: Table) -> Columns:
     """The table in arrays that share nothing with a source's."""
     return table.owned() if isinstance(table, Columns) else table.gather()
-
-
-def start_workers(ahead: ReadAhead) -> Workers:
-    return Workers(default_threads() if ahead.threads is None else ahead.threads)
 
 
 class DatasetIterator:
@@ -105,7 +101,7 @@ class DatasetIterator:
     def _start(self) -> None:
         self._stop()
         seconds = self._workers.seconds
-        self._workers, self._pid = start_workers(self._ahead), os.getpid()
+        self._workers, self._pid = Workers(self._ahead.threads), os.getpid()
         self._workers.seconds = seconds.copy()
         # Runs when the iterator is dropped and when the interpreter exits, too.
         self._finalizer = weakref.finalize(self, _stop_if_ours, self._workers, self._pid)

@@ -16,7 +16,7 @@ import numpy as np
 from pipeline.columns.hashing import scramble
 from pipeline.engine.block import START, Block, Counts, Cursor, Position, Steps
 from pipeline.engine.table import Columns, Table
-from pipeline.engine.threads import Workers, default_threads
+from pipeline.engine.threads import Workers
 from pipeline.engine.values import Kind, Spec, spec_of_batches
 from pipeline.errors import DataError
 
@@ -215,7 +215,7 @@ class Stage(ABC):
 
     def spec(self) -> dict[str, Spec]:
         """Reads as far as the first output."""
-        with Workers(default_threads()) as workers, closing(self.open(Request(workers))) as blocks:
+        with Workers() as workers, closing(self.open(Request(workers))) as blocks:
             table = next((block.table for block in blocks if len(block.table)), None)
         if table is None:
             raise DataError("the dataset is empty, so its columns have no known dtypes or shapes")

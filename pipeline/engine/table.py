@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,11 +11,16 @@ import numpy as np
 
 from pipeline.columns import Bytes, Ragged
 from pipeline.columns.hashing import scramble
+from pipeline.columns.scattered import Scattered
 from pipeline.engine.values import (
     Column,
     Kind,
+    LazyColumn,
     Spec,
     bytes_per_row,
+    bytes_per_value,
+    collected,
+    holder_of,
     interleaved,
     join_columns,
     kind_of,
@@ -64,6 +69,10 @@ class Table(ABC):
         """Carries out the plan, if there is one."""
 
     @abstractmethod
+    def settled(self) -> Table:
+        """The same table with `Scattered` values collected: cheaper once than piece by piece."""
+
+    @abstractmethod
     def row_bytes(self) -> np.ndarray:
         """About how large each row is."""
 
@@ -81,16 +90,29 @@ class Columns(Table):
     """Named columns of equal length. Once gathered, a batch is a row whose values are arrays."""
 
     def __init__(
-        self, columns: Mapping[str, Column], keys: np.ndarray, index: np.ndarray | None = None
+        self, columns: Mapping[str, LazyColumn], keys: np.ndarray, index: np.ndarray | None = None
     ) -> None:
         # Successive choices of rows compose in `index`; a column follows it only when asked for.
         self._columns, self._keys, self._index = columns, keys, index
+        self._settled: Columns | None = None
 
     def __len__(self) -> int:
         return len(self._keys if self._index is None else self._index)
 
     def __getitem__(self, name: str) -> Column:
+        table = self.settled() if isinstance(self._columns[name], Scattered) else self
+        return table.lazy(name)
+
+    def lazy(self, name: str) -> Any:
+        """A column for `with_columns`, which may be `Scattered`."""
         return self._chosen(self._columns[name])
+
+    def settled(self) -> Columns:
+        if not any(isinstance(column, Scattered) for column in self._columns.values()):
+            return self
+        if self._settled is None:
+            self._settled = Columns(_merged([self], lambda _, own: collected(own[0])), self.keys)
+        return self._settled
 
     def _chosen(self, column: Any) -> Any:
         if self._index is None:
@@ -114,14 +136,19 @@ class Columns(Table):
     def lengths(self, name: str) -> np.ndarray:
         """The length of each row of a sequence column, or of an array of [rows, length, ...]."""
         column = self._columns[name]
-        if isinstance(column, Ragged):
+        if isinstance(column, Ragged | Scattered):
             return self._chosen(column.lengths)
         if column.ndim < 2:
             raise DataError(f"column {name!r} holds single values, so it has no length")
         return np.full(len(self), column.shape[1])
 
-    def with_columns(self, changes: Mapping[str, Column]) -> Columns:
-        return Columns({**self.columns, **changes}, self.keys)
+    def with_columns(
+        self, changes: Mapping[str, LazyColumn], keys: np.ndarray | None = None
+    ) -> Columns:
+        """These rows with some columns replaced or added, and with other keys if given."""
+        names = {**self._columns, **changes}
+        columns = {name: changes[name] if name in changes else self.lazy(name) for name in names}
+        return Columns(columns, self.keys if keys is None else keys)
 
     def renamed(self, names: Mapping[str, str]) -> Columns:
         """Only the columns in `names`, each under the name that it maps to."""
@@ -144,20 +171,7 @@ class Columns(Table):
                     f"some examples have the columns {list(self._columns)} and others"
                     f" {list(other._columns)}"
                 )
-        # Fields of one line lie interleaved in one buffer. Joined as one column, they are a
-        # memcpy of each buffer; joined apart, each would be a gather.
-        sharing: dict[object, list[str]] = {}
-        for name in self._columns:
-            held = [part._columns[name] for part in parts]
-            buffers = tuple((type(c), id(getattr(c, "buffer", None))) for c in held)
-            ragged = all(isinstance(column, Ragged) for column in held)
-            sharing.setdefault(buffers if ragged else name, []).append(name)
-        columns: dict[str, Column] = {}
-        for names in sharing.values():
-            joined = join_columns(names[0], [interleaved([p[n] for n in names]) for p in parts])
-            columns |= {name: joined[i :: len(names)] for i, name in enumerate(names)}
-        keys = np.concatenate([part.keys for part in parts])
-        return Columns({name: columns[name] for name in self._columns}, keys)
+        return Columns(_merged(parts, join_columns), np.concatenate([p.keys for p in parts]))
 
     def gather(self) -> Columns:
         return self
@@ -165,8 +179,8 @@ class Columns(Table):
     def row_bytes(self) -> np.ndarray:
         sizes = np.zeros(len(self), np.int64)
         for column in self._columns.values():
-            if isinstance(column, Ragged):
-                sizes += self._chosen(column.lengths) * bytes_per_row(column.buffer)
+            if isinstance(column, Ragged | Scattered):
+                sizes += self._chosen(column.lengths) * bytes_per_value(column)
             else:
                 size = bytes_per_row(column)
                 sizes += size if isinstance(size, int) else self._chosen(size)
@@ -189,6 +203,22 @@ class Columns(Table):
             return ({} for _ in range(len(self)))
         rows = zip(*self.columns.values(), strict=True)
         return map(dict, map(partial(zip, list(self._columns)), rows))
+
+
+def _merged(
+    tables: Sequence[Columns], merge: Callable[[str, list[LazyColumn]], LazyColumn]
+) -> dict[str, LazyColumn]:
+    """For each name, `merge` of the tables' columns, which must keep their rows in order."""
+    # Fields of one line lie interleaved in one buffer. Merged as one column, they are a memcpy of
+    # each buffer; merged apart, each would be a gather.
+    sharing: dict[object, list[str]] = {}
+    for name in tables[0]._columns:
+        sharing.setdefault(tuple(holder_of(t._columns[name]) for t in tables), []).append(name)
+    columns: dict[str, LazyColumn] = {}
+    for names in sharing.values():
+        merged = merge(names[0], [interleaved([t.lazy(name) for name in names]) for t in tables])
+        columns |= {name: merged[i :: len(names)] for i, name in enumerate(names)}
+    return {name: columns[name] for name in tables[0]._columns}
 
 
 EMPTY = Columns({}, make_keys(0, np.zeros(0)))

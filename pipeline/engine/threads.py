@@ -1,8 +1,7 @@
-"""Every thread of the library: an ordered parallel map, and reading ahead."""
+"""The threads of an iterator: an ordered parallel map, and reading ahead."""
 
 from __future__ import annotations
 
-import os
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator
@@ -14,7 +13,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from pipeline.tokenizers.base import MOST_THREADS, usable_cpus
+from pipeline.tokenizers.threads import default_threads
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -22,15 +21,6 @@ U = TypeVar("U")
 _JOIN_SECONDS = 2.0  # A user's function cannot be interrupted; its thread is left to end later.
 _SLOW_SECONDS = 0.05  # Results do not wait for more items when one takes this long to arrive.
 _SHARED = "shared"
-
-
-def default_threads() -> int:
-    """`PIPELINE_THREADS`, or the number of CPUs that this process may use."""
-    if setting := os.environ.get("PIPELINE_THREADS"):
-        if not setting.isdecimal():
-            raise ValueError(f"PIPELINE_THREADS must be a whole number, not {setting!r}")
-        return int(setting)
-    return min(usable_cpus(), MOST_THREADS)
 
 
 class Stopped(BaseException):
@@ -70,15 +60,15 @@ class _Task(Generic[U]):
 class Workers:
     """The threads of one iterator. With `size` 0, everything runs in the caller's thread."""
 
-    def __init__(self, size: int) -> None:
-        self.size = size
+    def __init__(self, size: int | None = None) -> None:
+        self.size = default_threads() if size is None else size
         self.seconds: dict[str, float] = {}  # Time spent, by stage.
         self._stopped = False
         self._changed = threading.Condition()
         self._queues: dict[Hashable, SimpleQueue[_Task[Any] | None]] = {}
         self._threads: list[tuple[threading.Thread, Hashable]] = []
         self._nested = threading.local()
-        if size == 0:
+        if self.size == 0:
             _prime_heap()
 
     def __enter__(self) -> Workers:

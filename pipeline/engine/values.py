@@ -1,15 +1,18 @@
 """What kinds of column there are, and how Python values become one."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from math import prod
 from operator import is_not
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from pipeline.columns import Bytes, Ragged, Text
+from pipeline.columns.scattered import Scattered
 from pipeline.errors import DataError
 
 Column = np.ndarray | Ragged
+LazyColumn = Column | Scattered  # Only a table holds `Scattered` sequences; it hands out `Ragged`.
 Kind = Literal["text", "bytes", "sequence", "fixed", "object"]
 
 _OBJECT_BYTES = 256  # A nominal size: measuring Python objects costs more than it is worth.
@@ -22,19 +25,21 @@ class Spec(NamedTuple):
     shape: tuple[int | None, ...]
 
 
-def kind_of(column: Column) -> Kind:
+def kind_of(column: LazyColumn) -> Kind:
     if isinstance(column, Bytes):
         return "text" if isinstance(column, Text) else "bytes"
-    if isinstance(column, Ragged):
+    if isinstance(column, Ragged | Scattered):
         return "sequence"
     return "object" if column.dtype.hasobject else "fixed"
 
 
-def spec_of(column: Column) -> Spec:
+def spec_of(column: LazyColumn) -> Spec:
+    if isinstance(column, Scattered):
+        return Spec(column.dtype, (None, *column.trailing))
     if isinstance(column, Bytes):
         return Spec(str if isinstance(column, Text) else bytes, ())
     if isinstance(column, Ragged):
-        return Spec(element_type(column.buffer), (None, *column.buffer.shape[1:]))
+        return Spec(element_type(column.buffer), (None, *column.trailing))
     return Spec(column.dtype, column.shape[1:])
 
 
@@ -69,11 +74,17 @@ def element_type(array: np.ndarray) -> Any:
     return type(first) if isinstance(first, str | bytes) else array.dtype
 
 
+def bytes_per_value(column: Ragged | Scattered) -> np.ndarray | int:
+    if isinstance(column, Ragged):
+        return bytes_per_row(column.buffer)
+    return column.dtype.itemsize * prod(column.trailing)
+
+
 def bytes_per_row(column: Column) -> np.ndarray | int:
     if isinstance(column, Ragged):
-        return column.lengths * bytes_per_row(column.buffer)
+        return column.lengths * bytes_per_value(column)
     if not column.dtype.hasobject:
-        return column.itemsize * int(np.prod(column.shape[1:]))
+        return column.itemsize * prod(column.shape[1:])
     if len(column) and isinstance(column[0], np.ndarray) and column.ndim == 1:
         return np.array([getattr(item, "nbytes", _OBJECT_BYTES) for item in column], np.int64)
     return _OBJECT_BYTES
@@ -85,8 +96,8 @@ def object_column(values: Iterable[Any]) -> np.ndarray:
 
 
 def as_sequences(column: Column) -> Ragged:
-    """A `Ragged` as it is; an array of [rows, length, ...] as rows of one length."""
-    if isinstance(column, Ragged):
+    """Sequences as they are; an array of [rows, length, ...] as rows of one length."""
+    if not isinstance(column, np.ndarray):
         return column
     rows, length, *trailing = column.shape
     return Ragged(column.reshape(rows * length, *trailing), np.arange(rows + 1) * length)
@@ -151,18 +162,41 @@ def check_shapes(name: str, shapes: Sequence[tuple[int | None, ...]]) -> None:
 
 
 def interleaved(columns: Sequence[Any]) -> Any:
-    """Row 0 of each column, then row 1 of each, and so on. Ragged columns must share a buffer."""
+    """Row 0 of each column, then row 1 of each, and so on. Sequences must share their values."""
     first = columns[0]
     if len(columns) == 1:
         return first
-    if not isinstance(first, Ragged):
+    if isinstance(first, np.ndarray):
         return np.stack(columns, axis=1).reshape(-1)
-    starts = interleaved([column.starts for column in columns])
-    return first.from_spans(first.buffer, starts, interleaved([c.lengths for c in columns]))
+    lengths = interleaved([column.lengths for column in columns])
+    if isinstance(first, Scattered):
+        return Scattered(first.stores, interleaved([c.addresses for c in columns]), lengths)
+    return first.from_spans(first.buffer, interleaved([c.starts for c in columns]), lengths)
 
 
-def join_columns(name: str, parts: Sequence[Column]) -> Column:
-    """The rows of all the parts, none of which is empty."""
+def holder_of(column: LazyColumn) -> object:
+    """Equal for two columns only if they may be `interleaved`."""
+    if isinstance(column, np.ndarray):
+        return object()
+    return type(column), id(column.buffer if isinstance(column, Ragged) else column.stores)
+
+
+def collected(column: LazyColumn) -> Column:
+    if isinstance(column, Scattered):
+        return Ragged.from_spans(*column.collect(), column.lengths)
+    return column
+
+
+def join_columns(name: str, parts: Sequence[LazyColumn]) -> LazyColumn:
+    """The rows of all the parts, none of which is empty. Like sequences stay where they lie."""
+    spans = [p for p in parts if not isinstance(p, np.ndarray | Bytes) and not p.dtype.hasobject]
+    alike = len(spans) == len(parts) and len({(p.dtype, p.trailing) for p in spans}) == 1
+    if alike and (isinstance(parts[0], Scattered) or len(set(map(holder_of, parts))) > 1):
+        return Scattered.concatenate([p.scattered() if isinstance(p, Ragged) else p for p in spans])
+    return _joined_now(name, [collected(part) for part in parts])
+
+
+def _joined_now(name: str, parts: Sequence[Column]) -> Column:
     kinds = set(map(kind_of, parts))
     if len(kinds) > 1:
         if "object" not in kinds:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.columns.scattered import ArrayStore
 from pipeline.engine.values import object_column
 from pipeline.snapshot.objects import pack_objects, raw_bytes, unpack_objects
 
@@ -50,25 +51,53 @@ def _byte_planes(integers: np.ndarray) -> tuple[int, list[memoryview]]:
 
 def decode_array(dtype: np.dtype, parts: Sequence[Encoded]) -> np.ndarray:
     """The parts end to end, in a new, writable vector."""
-    bases, planes = zip(*parts, strict=True)
+    if is_narrowed(dtype):
+        planes = Planes(dtype, parts)
+        planes.copy_all(values := np.empty(planes.shape, dtype))
+        return values
     if dtype.hasobject:
-        objects = chain.from_iterable(unpack_objects(own[0]) for own in planes)
+        objects = chain.from_iterable(unpack_objects(plane) for _, (plane,) in parts)
         return object_column(objects).astype(dtype, copy=False)
-    if not is_narrowed(dtype):
-        return np.frombuffer(bytearray().join([own[0] for own in planes]), dtype)
-    width = max(map(len, planes))
-    narrow = np.min_scalar_type(256**width - 1)
-    values = _plane(planes, width - 1).astype(narrow, copy=False)
-    for byte in reversed(range(width - 1)):
-        values <<= narrow.type(8)
-        values |= _plane(planes, byte)
-    values, start = values.astype(dtype), 0
-    for base, own in parts if any(bases) else ():
-        values[start : start + len(own[0])] += dtype.type(base)
-        start += len(own[0])
-    return values
+    return np.frombuffer(bytearray().join([plane for _, (plane,) in parts]), dtype)
 
 
-def _plane(planes: Sequence[list[Any]], byte: int) -> np.ndarray:
-    pieces = [own[byte] if byte < len(own) else bytes(len(own[0])) for own in planes]
-    return np.frombuffer(b"".join(pieces), np.uint8)
+class Planes:
+    """The integers of some blocks, left in their planes until asked for. It is a `Store`."""
+
+    def __init__(self, dtype: np.dtype, parts: Sequence[Encoded]) -> None:
+        bases, planes = zip(*parts, strict=True)
+        width = max(map(len, planes))
+        pieces = [
+            own[byte] if byte < len(own) else bytes(len(own[0]))
+            for byte in range(width)
+            for own in planes
+        ]
+        self._planes = np.frombuffer(b"".join(pieces), np.uint8).reshape(width, -1)
+        self._bases = np.array(bases, dtype) if any(bases) else None
+        self._sizes = np.array([len(own[0]) for own in planes])
+        self.dtype, self.shape = dtype, self._planes.shape[1:]
+
+    def copy_all(self, target: np.ndarray) -> None:
+        target[...] = _whole_numbers(self._planes)
+        if self._bases is not None:
+            target += np.repeat(self._bases, self._sizes)
+
+    def copy_spans(self, starts: np.ndarray, lengths: np.ndarray, target: np.ndarray) -> None:
+        width, size = self._planes.shape
+        in_each_plane = (starts + size * np.arange(width)[:, None]).ravel()
+        picked = np.empty((width, len(target)), np.uint8)
+        ArrayStore(self._planes.ravel()).copy_spans(
+            in_each_plane, np.tile(lengths, width), picked.ravel()
+        )
+        target[...] = _whole_numbers(picked)
+        if self._bases is not None:
+            blocks = np.searchsorted(np.cumsum(self._sizes[:-1]), starts, "right")
+            target += np.repeat(self._bases[blocks], lengths)
+
+
+def _whole_numbers(planes: np.ndarray) -> np.ndarray:
+    numbers = planes[-1].astype(np.min_scalar_type(256 ** len(planes) - 1))
+    for plane in reversed(planes[:-1]):
+        numbers <<= numbers.dtype.type(8)
+        numbers |= plane
+    return numbers

@@ -10,10 +10,11 @@ import msgpack
 import numpy as np
 
 from pipeline.columns import Bytes, Ragged, Text
+from pipeline.columns.scattered import Scattered
 from pipeline.columns.spans import offsets_of
-from pipeline.engine.values import Column, kind_of, object_column
+from pipeline.engine.values import Column, LazyColumn, kind_of, object_column
 from pipeline.errors import DataError
-from pipeline.snapshot.arrays import INT64, Encoded, decode_array, encode_array
+from pipeline.snapshot.arrays import INT64, Encoded, Planes, decode_array, encode_array, is_narrowed
 from pipeline.snapshot.compression import compressor
 from pipeline.snapshot.objects import UnstorableError, describe_dtype, described_dtype
 
@@ -83,13 +84,18 @@ def _holds_arrays(column: np.ndarray) -> bool:
     return len({(item.dtype, item.ndim) for item in column}) == 1
 
 
-def decode_blocks(payloads: Sequence[Any]) -> Iterator[tuple[int, dict[str, Column]]]:
-    """The number of rows and the columns of each run of uncompressed blocks of one layout."""
+def decode_blocks(
+    payloads: Sequence[Any], lazily: bool = False
+) -> Iterator[tuple[int, dict[str, LazyColumn]]]:
+    """The number of rows and the columns of each run of uncompressed blocks of one layout.
+
+    `lazily` leaves sequences of integers encoded, for a reader that may not want them all.
+    """
     for packed, run in groupby(map(_parse, payloads), itemgetter(1)):
         counts, _, parts = zip(*run, strict=True)
         rows, arrays = sum(counts), zip(*parts, strict=True)
         layouts = msgpack.unpackb(packed)
-        yield rows, {name: _column(rows, arrays, *layout) for name, *layout in layouts}
+        yield rows, {name: _column(rows, arrays, lazily, *layout) for name, *layout in layouts}
 
 
 def _parse(payload: Any) -> tuple[int, bytes, list[Encoded]]:
@@ -107,11 +113,16 @@ def _parse(payload: Any) -> tuple[int, bytes, list[Encoded]]:
     return rows, packed, parts
 
 
-def _column(rows: int, arrays: Iterator[Any], kind: str, dtype: Any, shape: list[Any]) -> Column:
+def _column(
+    rows: int, arrays: Iterator[Any], lazily: bool, kind: str, dtype: Any, shape: list[Any]
+) -> LazyColumn:
     dtype = described_dtype(dtype)
     if kind in ("fixed", "object"):
         return decode_array(dtype, next(arrays)).reshape(rows, *shape)
-    sizes, flat = decode_array(INT64, next(arrays)), decode_array(dtype, next(arrays))
+    sizes = decode_array(INT64, next(arrays))
+    if lazily and kind == "sequence" and len(shape) == 1 and is_narrowed(dtype):
+        return Scattered([Planes(dtype, next(arrays))], offsets_of(sizes)[:-1], sizes)
+    flat = decode_array(dtype, next(arrays))
     if kind == "arrays":
         shapes = sizes.reshape(rows, len(shape))
         spans = zip(

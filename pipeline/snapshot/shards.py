@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from pipeline.engine.values import Column
+from pipeline.engine.values import LazyColumn
 from pipeline.errors import DataError
 from pipeline.snapshot.blocks import decode_blocks
 from pipeline.snapshot.compression import decompressor
@@ -25,10 +25,12 @@ class ShardReader:
         self._folder, self._manifest = folder, manifest
         self._opened = lru_cache(_OPEN_SHARDS)(partial(_open_shard, folder, manifest))
 
-    def decode(self, numbers: np.ndarray) -> Iterator[tuple[int, dict[str, Column]]]:
+    def decode(
+        self, numbers: np.ndarray, lazily: bool = False
+    ) -> Iterator[tuple[int, dict[str, LazyColumn]]]:
         """The rows of these blocks, in one table unless their columns' types differ."""
         decompress = decompressor(self._manifest.compression)
-        return decode_blocks([decompress(block) for block in self.checked(numbers)])
+        return decode_blocks([decompress(block) for block in self.checked(numbers)], lazily)
 
     def checked(self, numbers: np.ndarray) -> Iterator[memoryview]:
         """The blocks as they are stored, in the order given."""

@@ -30,10 +30,10 @@ class _Decoded(Columns):
     """Rows in arrays that nothing else refers to, so the caller may have them without a copy."""
 
     def owned(self) -> Columns:
-        return self.gather()
+        return Columns(self.columns, self.keys)
 
     def gather(self) -> Columns:
-        return Columns(self.columns, self.keys)
+        return self.with_columns({})
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -136,13 +136,14 @@ class Stored(Source):
         total = int(first_rows[-1])
         counts = self.manifest.counts if request.chunks is None else {"examples_read": total}
         reader = ShardReader(self.store.shards_read, self.manifest)
+        as_stored = request.shuffle_seed is None and request.chunks is None
 
         def read(group: int) -> list[Columns]:
             blocks = order[group * size :][:size]
-            tables = list(self._tables(reader, blocks, as_source))
+            tables = list(self._tables(reader, blocks, as_source, not as_stored or request.sharded))
             for table in tables:
                 table.keys[:, SALT] = request.epoch
-            if request.shuffle_seed is None and request.chunks is None:
+            if as_stored:
                 return tables
             return [join_tables(tables).gather().take(self._chosen_rows(blocks, request, group))]
 
@@ -164,7 +165,7 @@ class Stored(Source):
             yield Step(EMPTY, place._replace(ended=True), {} if as_source and total else counts)
 
     def _tables(
-        self, reader: ShardReader, blocks: np.ndarray, as_source: bool
+        self, reader: ShardReader, blocks: np.ndarray, as_source: bool, lazily: bool = False
     ) -> Iterator[Columns]:
         starts = self.manifest.first_rows[blocks]
         sizes = self.manifest.first_rows[blocks + 1] - starts
@@ -172,7 +173,7 @@ class Stored(Source):
         if as_source:
             within = span_indices(0, sizes) // self._chunk_rows
             keys[:, CHUNK] = np.repeat(self._first_chunks[blocks], sizes) + within
-        for rows, columns in reader.decode(blocks):
+        for rows, columns in reader.decode(blocks, lazily):
             yield _Decoded(columns, keys[done : done + rows])
             done += rows
 

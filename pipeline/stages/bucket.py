@@ -52,7 +52,8 @@ class _Queues:
 
     def keep(self, rows: np.ndarray) -> None:
         """Lets the other examples go, and the windows before the oldest one that stays."""
-        self.table, origins = self.table.take(rows), self._origins[rows]
+        # Settled, so that a few examples do not keep their whole windows in memory.
+        self.table, origins = self.table.take(rows).settled(), self._origins[rows]
         self.buckets, self.bounds = self.buckets[rows], self.bounds[rows]
         oldest = int(origins.min(initial=len(self.windows)))
         self._origins = origins - oldest

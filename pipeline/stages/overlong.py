@@ -4,7 +4,6 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from pipeline.columns import Ragged
 from pipeline.columns.spans import span_indices
 from pipeline.engine.block import NO_COUNTS, Counts
 from pipeline.engine.stage import Stage
@@ -51,7 +50,7 @@ def repeat_examples(table: Columns, times: np.ndarray) -> tuple[Columns, np.ndar
     """Each example so many times, to be cut into pieces; and the number of each piece."""
     number = span_indices(0, times)
     table = table.take(np.repeat(np.arange(len(table)), times))
-    return Columns(table.columns, salted(table.keys, number)), number
+    return table.with_columns({}, salted(table.keys, number)), number
 
 
 def cut_sequences(
@@ -60,7 +59,7 @@ def cut_sequences(
     """Cuts every row of the named columns to `[start:stop]`, copying no values."""
     columns = {}
     for name, (start, stop) in ranges.items():
-        column = as_sequences(table[name])
+        column = as_sequences(table.lazy(name))
         first, end = np.minimum(start, column.lengths), np.minimum(stop, column.lengths)
-        columns[name] = Ragged.from_spans(column.buffer, column.starts + first, end - first)
+        columns[name] = column.cut(first, end - first)
     return table.with_columns(columns)

@@ -62,7 +62,7 @@ def regrouped(batches: Batches, ranks: int) -> Batches:
     rounds = np.concatenate([alike[: len(alike) // ranks * ranks] for alike in classes])
     by_round = rounds.reshape(-1, ranks)
     whole = batches.take(by_round[np.argsort(by_round.max(axis=1))].reshape(-1))
-    left = np.setdiff1d(order, rounds)
+    left = np.delete(np.arange(len(order)), rounds)
     if not len(left):
         return whole
     left = left[np.lexsort((-width[left], limits[left]))]
