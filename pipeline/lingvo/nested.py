@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Iterable, Mapping
-from functools import cache
 from typing import Any
 
 
@@ -10,11 +9,6 @@ class NestedMap(dict[str, Any]):
     """A dict whose keys also read as attributes. JAX sees it as a tree, like any dict."""
 
     __slots__ = ()
-
-    def __init__(self, *items: Any, **named: Any) -> None:
-        super().__init__(*items, **named)
-        if hasattr(sys.modules.get("jax"), "tree_util"):  # JAX is never imported from here.
-            _register_with_jax()
 
     @classmethod
     def from_flat(cls, flat: Mapping[str, Any]) -> "NestedMap":
@@ -53,10 +47,23 @@ class NestedMap(dict[str, Any]):
         return type(self)(self)
 
 
-@cache
-def _register_with_jax() -> None:
-    trees = sys.modules["jax"].tree_util
+class _JaxWatcher:
+    """Registers `NestedMap` as soon as JAX has been imported, which is never done from here.
 
+    Python tells nobody of an import but its finders, so this is one that finds nothing. JAX loads
+    more modules after `jax.tree_util`, and each of those brings a call.
+    """
+
+    registered = False
+
+    def find_spec(self, *_: object) -> None:
+        trees = sys.modules.get("jax.tree_util")
+        if not self.registered and {"DictKey", "register_pytree_with_keys"} <= set(dir(trees)):
+            self.registered = True
+            _register(trees)
+
+
+def _register(trees: Any) -> None:
     def flatten(node: NestedMap) -> tuple[list[Any], tuple[str, ...]]:
         names = tuple(sorted(node))
         return [(trees.DictKey(name), node[name]) for name in names], names
@@ -64,3 +71,9 @@ def _register_with_jax() -> None:
     trees.register_pytree_with_keys(
         NestedMap, flatten, lambda names, values: NestedMap(zip(names, values, strict=True))
     )
+
+
+_watcher = _JaxWatcher()
+_watcher.find_spec()
+if not _watcher.registered:
+    sys.meta_path.insert(0, _watcher)

@@ -1,4 +1,6 @@
 import runpy
+import subprocess
+import sys
 from functools import partial
 
 import numpy as np
@@ -42,6 +44,17 @@ def test_text_packed_input(text_packed_input):
     batch = next(iter(text_packed_input))
     mask = jax.jit(lambda b: pipeline.cross_attention_mask(b.tgt.segment_ids, b.src.segment_ids))
     assert mask(batch).shape == (4, 64, 48)
+
+
+def test_a_batch_drawn_before_jax_is_imported_is_a_tree(testdata):
+    program = """
+import sys, pipeline
+batch = next(iter(pipeline.TextPackedInput("text:testdata/sample.tsv", strs=False)))
+assert "jax" not in sys.modules
+import jax
+assert jax.jit(lambda batch: batch.src.ids.sum())(jax.device_put(batch)) == batch.src.ids.sum()
+"""
+    subprocess.run([sys.executable, "-c", program], cwd=testdata.parent, check=True)
 
 
 def test_packing_changes_no_loss_and_a_filler_has_no_gradient(pairs, testdata):
