@@ -46,11 +46,14 @@ def _padded(run: Run, size: int) -> Any:
     return recipes.shuffled_ids(run, run.path(PAIRS)).batch(size)
 
 
-def _adapter(run: Run, size: int, workers: int = 0, threads: int | None = None) -> Any:
+def _adapter(
+    run: Run, size: int, workers: int = 0, threads: int | None = None, endless: bool = False
+) -> Any:
     from torch.utils.data import DataLoader
 
-    batches = _padded(run, size).prefetch(threads=threads)
-    return DataLoader(batches.to_torch(), batch_size=None, num_workers=workers)
+    examples = recipes.shuffled_ids(run, run.path(PAIRS))
+    batches = (examples.repeat() if endless else examples).batch(size).prefetch(threads=threads)
+    return DataLoader(batches.to_torch(), None, num_workers=workers, persistent_workers=workers > 0)
 
 
 def _ordinary_loader(run: Run, size: int) -> Any:
@@ -72,7 +75,12 @@ def _ordinary_loader(run: Run, size: int) -> Any:
         return batch
 
     return torch.utils.data.DataLoader(
-        run.lines(PAIRS), size, shuffle=True, num_workers=os.cpu_count(), collate_fn=collate
+        run.lines(PAIRS),
+        size,
+        shuffle=True,
+        num_workers=os.cpu_count(),
+        collate_fn=collate,
+        persistent_workers=True,
     )
 
 
@@ -151,7 +159,7 @@ def _cost_of_data(run: Run, make: Callable[[Run, int], Iterable[Any]]) -> Result
     for kind, work in kinds.items():
         probe = min(_seconds(partial(work, 1000)) for _ in range(5))
         step = partial(work, round(1000 * _STEP_SECONDS / probe))
-        alone = sum(_seconds(step) for _ in range(_STEPS_ALONE))
+        unloaded = [_seconds(step) for _ in range(_STEPS_ALONE)]
         batches = chain.from_iterable(repeat(make(run, _PAIRS_IN_A_STEP)))
         next(batches)
         waiting = stepping = 0.0
@@ -159,16 +167,23 @@ def _cost_of_data(run: Run, make: Callable[[Run, int], Iterable[Any]]) -> Result
             waiting += _seconds(batches.__next__)
             stepping += _seconds(step)
         del batches
-        alone += sum(_seconds(step) for _ in range(_STEPS_ALONE))
-        alone *= _STEPS / (2 * _STEPS_ALONE)
+        unloaded += [_seconds(step) for _ in range(_STEPS_ALONE)]
+        # The median, since the steps just after a loader's end share the cores with its clean-up.
+        alone = _STEPS * float(np.median(unloaded))
         figures[f"{kind}: waiting"] = 100 * waiting / alone
         figures[f"{kind}: loop with data"] = 100 * (waiting + stepping) / alone
     return Result(figures)
 
 
-loop.ours(partial(_cost_of_data, make=_adapter))
-loop.peer("the adapter, no threads")(partial(_cost_of_data, make=partial(_adapter, threads=0)))
-loop.peer("DataLoader and sentencepiece")(partial(_cost_of_data, make=_ordinary_loader))
+_endless = partial(_adapter, endless=True)
+loop.ours(partial(_cost_of_data, make=_endless))
+for _name, _make in {
+    "the adapter, restarted for each pass": _adapter,
+    "the adapter, no threads": partial(_endless, threads=0),
+    "the adapter, one worker": partial(_endless, workers=1),
+    "DataLoader and sentencepiece": _ordinary_loader,
+}.items():
+    loop.peer(_name)(partial(_cost_of_data, make=_make))
 
 
 @many_ranks.ours

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import json
+import platform
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -14,6 +16,8 @@ from pipeline.engine.stage import Stage
 from pipeline.engine.values import Spec
 from pipeline.training.recipes import shard_counts
 
+_M_MMAP_THRESHOLD = -3  # From glibc's malloc.h.
+
 
 def to_tensorflow(
     stage: Stage, ahead: ReadAhead, state: Mapping[str, Any] | None, with_state: bool
@@ -24,6 +28,7 @@ def to_tensorflow(
         DatasetIterator(stage, ahead).load_state_dict(state)
 
     def outputs() -> Iterator[Any]:
+        _keep_arrays_on_the_heap()
         with DatasetIterator(stage, ahead) as iterator:
             if state is not None:
                 iterator.load_state_dict(state)
@@ -43,6 +48,13 @@ def to_tensorflow(
     if shard_counts(stage):  # A distribution strategy would otherwise shard it a second time.
         options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
     return dataset.with_options(options)
+
+
+def _keep_arrays_on_the_heap() -> None:
+    """`from_generator` in TensorFlow 2.22 has malloc map every array afresh, and the page faults
+    halve our speed. This puts back the threshold that glibc reaches by itself."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 16 << 20)
 
 
 def _signature(spec: Any, name: str) -> Any:

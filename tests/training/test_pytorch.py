@@ -132,8 +132,30 @@ def test_an_error_in_a_worker_names_the_line(tmp_path):
         list(DataLoader(dataset.to_torch(), batch_size=None, num_workers=2))
 
 
+@pytest.fixture(params=["piped", "shared"])
+def either_way(request, monkeypatch):
+    if request.param == "shared":
+        monkeypatch.setattr("pipeline.training.pytorch._PIPED_BYTES", 0)
+
+
+def reshaped_in_place(batch):
+    batch["x"].t_()
+    batch["n"].add_(1).unsqueeze_(0)
+    return batch
+
+
+def test_workers_send_any_arrays_as_a_collate_function_leaves_them(either_way):
+    columns = {"on": np.ones(4, bool), "x": np.ones((4, 3)).cumsum(1), "n": np.arange(4)}
+    adapter = pipeline.from_arrays({**columns, "none": np.zeros((4, 0))}).batch(3).to_torch()
+    sent, direct = (
+        list(DataLoader(adapter, None, num_workers=workers, collate_fn=reshaped_in_place))
+        for workers in (2, 0)
+    )
+    assert loaded(through_a_file(sent)) == loaded(direct)
+
+
 @pytest.mark.parametrize("size", [None, 2])
-def test_workers_send_ordinary_tensors_whoever_makes_the_batch(size):
+def test_workers_send_ordinary_tensors_whoever_makes_the_batch(either_way, size):
     dataset = pipeline.from_arrays({"x": np.arange(12.0).reshape(4, 3)})
     outputs = [output["x"] for output in DataLoader(dataset.to_torch(), size, num_workers=2)]
     assert {type(tensor) for tensor in outputs} == {torch.Tensor}
