@@ -15,7 +15,10 @@ from pipeline.engine.threads import Workers
 from pipeline.engine.values import Column, as_column, object_column
 from pipeline.engine.windows import WindowReader
 
-_BUFFERS = (np.ndarray, list)
+_Row = dict[str, Any]
+_Function = Callable[[_Row], Any]
+
+_BUFFERS = frozenset({np.ndarray, list})
 _CALLS_PER_BLOCK = 512  # Few enough that a slow function's first result comes soon.
 _MAP_BLOCK_ROWS = 4096  # With `BLOCK_BYTES`, it decides what a seeded `map_blocks` draws.
 
@@ -46,45 +49,42 @@ class _Calling(Transform):
 @dataclass(frozen=True, eq=False, repr=False)
 class _PerRow(_Calling):
     @abstractmethod
-    def collect(self, block: Block, table: Columns, results: list[Any]) -> Step:
+    def results(self, function: _Function, rows: list[_Row], workers: Workers) -> Iterator[Any]:
+        """What is kept of `function`'s result for each row. This loop is the cost of a row."""
+
+    @abstractmethod
+    def collect(self, block: Block, table: Columns, results: list[Any]) -> Steps:
         """The step for `block`, whose gathered rows `table` gave `results`."""
 
     def steps(self, request: Request, state: Any) -> Steps:
         with closing(self.upstream.open(request, state)) as blocks:
             for block in split_blocks(blocks, 4 * BLOCK_BYTES, _CALLS_PER_BLOCK):
-                table = block.table.gather()
+                if not len(table := block.table.gather()):
+                    yield block.step(EMPTY)
+                    continue
                 results, error = self._call_all(table, request.workers)
                 if done := len(results):
-                    yield self.collect(block.head(done), table.take(slice(0, done)), results)
+                    yield from self.collect(block.head(done), table.take(slice(0, done)), results)
                 if error is not None:
-                    if hasattr(error, "add_note"):
-                        error.add_note(f"in {self.name}, at {self.locate(table.keys[done])}")
+                    _note(error, f"in {self.name}, at {self.locate(table.keys[done])}")
                     raise error
-                if not done:
-                    yield block.step(EMPTY)
 
     def _call_all(self, table: Columns, workers: Workers) -> tuple[list[Any], Exception | None]:
         """The results up to the first error, and that error."""
-        rows, function = list(self.upstream.outputs(table.owned())), self.function
-        seeds = None if self.seed is None else self.row_seeds(self.seed, table).tolist()
+        rows = list(self.upstream.outputs(table.owned()))
+        seeds = None if self.seed is None else self.row_seeds(self.seed, table)
 
-        def call(part: range) -> tuple[list[Any], Exception | None]:
-            results, check = [], workers.check
+        def call(part: slice) -> tuple[list[Any], Exception | None]:
+            function = self.function if seeds is None else _seeded(self.function, seeds[part])
+            results: list[Any] = []
             try:
-                for i in part:
-                    check()
-                    if seeds is None:
-                        result = function(rows[i])
-                    else:
-                        result = function(rows[i], np.random.default_rng(seeds[i]))
-                    is_new = type(result) is dict and result is not rows[i]
-                    results.append(_detached(result, rows[i]) if is_new else result)
+                results.extend(self.results(function, rows[part], workers))
             except Exception as error:
                 return results, error
             return results, None
 
         size = max(1, len(rows) // (4 * self.threads) if self.threads else len(rows))
-        parts = (range(at, min(at + size, len(rows))) for at in range(0, len(rows), size))
+        parts = (slice(at, at + size) for at in range(0, len(rows), size))
         results = []
         for some, error in workers.map(call, parts, self.name, threads=self.threads or 0):
             results += some
@@ -93,12 +93,16 @@ class _PerRow(_Calling):
         return results, None
 
 
-def _detached(result: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """Results are collected later, by when the function may have reused its dict or a buffer."""
-    return {
-        name: value.copy() if type(value) in _BUFFERS and value is not given.get(name) else value
-        for name, value in result.items()
-    }
+def _seeded(function: Callable[..., Any], seeds: np.ndarray) -> _Function:
+    from pipeline.stages.generators import generators  # It imports `numpy.random`.
+
+    following = generators(seeds)
+    return lambda row: function(row, next(following))
+
+
+def _note(error: Exception, note: str) -> None:
+    if hasattr(error, "add_note"):  # From Python 3.11.
+        error.add_note(note)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -115,14 +119,29 @@ class Map(_PerRow):
         return self.upstream.length
 
     def advanced(self, state: Any, rows: int) -> Any:
-        return further(state, rows) if self.level != "examples" else None
+        return further(state, rows) if state and self.level != "examples" else None
 
-    def collect(self, block: Block, table: Columns, results: list[Any]) -> Step:
-        names = self._named_columns(results[0]).keys()
-        for row, result in enumerate(results):
-            if (result if type(result) is dict else self._named_columns(result)).keys() != names:
-                cause = f"map returned the columns {list(result)}, after {list(names)}"
-                raise self.bad_row(table, row, cause)
+    def results(self, function: _Function, rows: list[_Row], workers: Workers) -> Iterator[_Row]:
+        check = workers.check
+        for row in rows:
+            check()
+            given = {**row}
+            result = function(row)
+            # Results are collected later, by when the function may have reused a dict or a buffer.
+            result = {**(result if type(result) is dict else self._named_columns(result))}
+            for name in result:
+                value = result[name]
+                if type(value) in _BUFFERS and value is not given.get(name):
+                    result[name] = value.copy()
+            yield result
+
+    def collect(self, block: Block, table: Columns, results: list[_Row]) -> Steps:
+        names = results[0].keys()
+        if set(map(len, results)) != {len(names)} or set().union(*results) != names:
+            odd = next(row for row, result in enumerate(results) if result.keys() != names)
+            yield from self.collect(block.head(odd), table.take(slice(0, odd)), results[:odd])
+            cause = f"map returned the columns {list(results[odd])}, after {list(names)}"
+            raise self.bad_row(table, odd, cause)
         # A column of fixed-shape arrays stays one; any other array is a sequence.
         shapes, kinds = table.spec(), table.kinds
         columns: dict[str, Column] = {}
@@ -130,12 +149,10 @@ class Map(_PerRow):
             values = [result[name] for result in results]
             if self.level == "batches":
                 columns[name] = object_column(values)
-            elif name in kinds:
-                fixed = kinds[name] == "fixed" and shapes[name].shape != ()
-                columns[name] = as_column(name, values, fixed=fixed)
             else:
-                columns[name] = as_column(name, values)
-        return block.step(Columns(columns, table.keys))
+                fixed = kinds.get(name) == "fixed" and shapes[name].shape != ()
+                columns[name] = as_column(name, values, fixed=fixed)
+        yield block.step(Columns(columns, table.keys))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -143,11 +160,15 @@ class Filter(_PerRow):
     name = "filter"
     reason: str = "filter"
 
-    def collect(self, block: Block, table: Columns, results: list[Any]) -> Step:
-        kept = np.flatnonzero(np.fromiter(map(bool, results), bool, len(results)))
-        return block.step(
-            block.table.take(kept), {f"filtered/{self.reason}": len(table) - len(kept)}
-        )
+    def results(self, function: _Function, rows: list[_Row], workers: Workers) -> Iterator[bool]:
+        check = workers.check
+        for row in rows:
+            check()
+            yield bool(function(row))
+
+    def collect(self, block: Block, table: Columns, results: list[bool]) -> Steps:
+        kept = np.flatnonzero(results)
+        yield block.step(block.table.take(kept), {f"filtered/{self.reason}": results.count(False)})
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -165,8 +186,15 @@ class MapBlocks(_Calling):
     def steps(self, request: Request, state: Any) -> Steps:
         # Windows, not the source's blocks: what the function sees is then part of the recipe.
         def windows(reader: WindowReader) -> Iterator[Block]:
-            while reader.more():
-                yield reader.read(_MAP_BLOCK_ROWS, BLOCK_BYTES)
+            try:
+                while reader.more():
+                    yield reader.read(_MAP_BLOCK_ROWS, BLOCK_BYTES)
+            except Exception:
+                # The rows before an error come out before it, unless their draws depend on the
+                # rest of their window. Having no end, it is made again whole on resuming.
+                if self.seed is None and (held := reader.fill(0)):
+                    yield reader.take(held)._replace(end=None)  # type: ignore[arg-type]
+                raise
 
         with WindowReader(self.upstream, request, state) as reader:
             yield from request.workers.map(
@@ -180,7 +208,11 @@ class MapBlocks(_Calling):
         arguments: list[Any] = [table.owned().columns]
         if self.seed is not None:
             arguments.append(np.random.default_rng(self.row_seeds(self.seed, table)[0]))
-        result = self._named_columns(self.function(*arguments))
+        try:
+            result = self._named_columns(self.function(*arguments))
+        except Exception as error:
+            _note(error, f"in map_blocks, in {len(table)} rows from {self.locate(table.keys[0])}")
+            raise
         columns = {name: as_column(name, values) for name, values in result.items()}
         lengths = {name: len(column) for name, column in columns.items()}
         if len(set(lengths.values())) != 1:

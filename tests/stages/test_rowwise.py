@@ -1,9 +1,14 @@
+import pickle
+
 import numpy as np
 import pytest
 from helpers import column, counts_of
+from hypothesis import given
+from hypothesis import strategies as st
 
 import pipeline
 from pipeline import from_arrays
+from pipeline.stages.generators import generators
 
 PAIRS = from_arrays({"src": ["Ab", "c"], "tgt": ["d", ""], "n": [1, 2]})
 
@@ -101,6 +106,12 @@ def test_functions_may_reuse_a_buffer_or_change_an_object_in_place():
     nested = from_arrays({"meta": [{"n": 0}, {"n": 5}]})
     assert column(nested.map(refill).repeat(2), "ids") == [[1], [6]] * 2
 
+    def refill_in_place(example):
+        example.update(refill(example))
+        return example
+
+    assert column(nested.map(refill_in_place), "ids") == [[1], [6]]
+
 
 def test_integers_stay_integers_in_every_block():
     numbers = from_arrays({"x": range(513)})
@@ -114,3 +125,47 @@ def test_integers_stay_integers_in_every_block():
 def test_renaming_a_packed_column_renames_its_segment_columns():
     batches = from_arrays({"ids": [[1], [2, 3]]}).pack({"ids": 4}, strategy="ordered").batch(1)
     assert column(pipeline.unpack(next(iter(batches.rename(ids="x")))), "x") == [[1], [2, 3]]
+
+
+@given(st.lists(st.integers(0, 2**64 - 1), max_size=5))
+def test_generators_are_numpys_default_ones(seeds):
+    def draws(rng):
+        copy, children = pickle.loads(pickle.dumps(rng)), rng.spawn(1) + rng.spawn(1)
+        words = rng.bit_generator.seed_seq.generate_state(3).tolist()
+        return [words, *(each.random(2).tolist() for each in (rng, copy, *children))]
+
+    ours = generators(np.array(seeds, np.uint64))
+    assert list(map(draws, ours)) == [draws(np.random.default_rng(seed)) for seed in seeds]
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        lambda d: d.map(lambda e: e if e["x"] < 2 else None),
+        lambda d: d.map(lambda e: e if e["x"] < 2 else {"y": 0}),
+        lambda d: d.filter(lambda e: e["x"] < 2 or np.ones(2)),
+        lambda d: d.map(lambda e: e if e["x"] < 2 else None).map_blocks(dict),
+    ],
+)
+def test_the_rows_before_a_wrong_result_come_out_before_its_error(wrong):
+    delivered = []
+    with pytest.raises((TypeError, ValueError, pipeline.DataError)):
+        delivered.extend(example["x"] for example in wrong(from_arrays({"x": range(5)})))
+    assert delivered == [0, 1]
+
+
+def test_map_blocks_goes_on_unchanged_after_a_passing_error():
+    failures = [OSError()]
+
+    def flaky(example):
+        if example["x"] == 6 and failures:
+            raise failures.pop()
+        return example
+
+    doubled = from_arrays({"x": range(9)}).map(flaky).map_blocks(lambda c: {"x": c["x"].repeat(2)})
+    noisy = doubled.map(lambda e, rng: {**e, "r": rng.random()}, seed=0)
+    iterator, delivered = iter(noisy), []
+    with pytest.raises(OSError):
+        delivered.extend(example["x"] for example in iterator)
+    assert len(delivered) == 12
+    assert list(iterator) == list(noisy)[12:]
