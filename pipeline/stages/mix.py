@@ -1,6 +1,5 @@
 """Mixing: several datasets become one stream, in set proportions."""
 
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from math import inf, isfinite
@@ -14,8 +13,10 @@ from pipeline.engine.block import BLOCK_BYTES, Counts, Step, Steps, add_counts
 from pipeline.engine.checks import one_of
 from pipeline.engine.groups import Groups
 from pipeline.engine.stage import Kinds, Level, Request, Stage
-from pipeline.engine.table import SOURCE, Columns, Table, join_tables
+from pipeline.engine.table import SOURCE, Table, join_tables
 from pipeline.engine.windows import WindowReader
+from pipeline.stages.mix_rows import Marker, innermost, stems_of_segments, tokens_in
+from pipeline.stages.repeat import Repeat
 
 _STEP_ROWS, _STEP_BATCHES = 8192, 128
 
@@ -49,10 +50,11 @@ class Mix(Stage):
         for kinds in known:
             if kinds != known[0]:
                 raise ValueError(f"mix: the columns differ, {known[0]} and {kinds}; see rename()")
-            self._check_columns(kinds)
+            self.check_columns(kinds)
 
-    def _check_columns(self, kinds: Kinds) -> None:
-        if self.by == "tokens" and "sequence" not in kinds.values():
+    def check_columns(self, kinds: Kinds) -> None:
+        has_tokens = "sequence" in kinds.values() or stems_of_segments(kinds, self.level)
+        if self.by == "tokens" and not has_tokens:
             raise ValueError("mix by tokens needs sequences: call it just after tokenize()")
         if self.source_column in kinds:
             raise ValueError(f"mix: the column {self.source_column!r} exists already")
@@ -104,85 +106,81 @@ class Mix(Stage):
         progress = list([(None, 0, 0)] * len(self.sources) if state is None else state)
         if not progress:
             return
-        step_rows = _STEP_BATCHES if self.level == "batches" else _STEP_ROWS
         with ExitStack() as stack:
-            readers = {
-                i: stack.enter_context(
-                    WindowReader(source, request, progress[i][0], across_passes=True)
-                )
-                for i, source in self._weighted.items()
-            }
-            while progress and any(reader.more() for reader in readers.values()):
-                tables, sizes, times, horizon, end = {}, {}, {}, inf, inf
-                for i, reader in readers.items():
-                    wanted = 1 + int(step_rows * self.weights[i] / max(self.weights))
-                    rows, last = reader.look_ahead(wanted, 4 * BLOCK_BYTES)
-                    tables[i] = _on_examples(reader.peek(rows), self._marker(i))
-                    tokens = _tokens(tables[i])
-                    sizes[i] = np.maximum(tokens, 1) if self.by == "tokens" else np.ones(rows, int)
-                    _, delivered, units = progress[i]
-                    seed = self.seed_for(self.seed, request.order_epoch, i)
-                    within = uniform(delivered + np.arange(rows), seed) * sizes[i]
-                    times[i] = (units + offsets_of(sizes[i])[:-1] + within) / self.weights[i]
-                    latest = times[i][-1] if rows else -inf
+            feeds = [_Feed(self, i, request, *progress[i]) for i in self._weighted]
+            for feed in feeds:
+                stack.enter_context(feed.reader)
+            while progress and any(feed.more() for feed in feeds):
+                # Up to the horizon, every moment is known.
+                horizon = end = inf
+                for feed in feeds:
+                    latest, last = feed.look_ahead()
                     if not last:
                         horizon = min(horizon, latest)
                     elif self.stop == "first":
                         end = min(end, latest)
-
-                parts, moments, counts = [], [], []
-                for i, reader in readers.items():
-                    rows = int(np.searchsorted(times[i], min(horizon, end), "right"))
-                    block = reader.consume(rows, tables[i].take(slice(0, rows)))
-                    _, delivered, units = progress[i]
-                    progress[i] = (block.end, delivered + rows, units + int(sizes[i][:rows].sum()))
-                    parts.append(block.table)
-                    moments.append(times[i][:rows])
-                    counts.append(
-                        self._counts(
-                            i,
-                            block.table,
-                            block.counts,
-                            0 < rows == len(times[i]) and not reader.more(),
-                        )
-                    )
+                taken = [feed.take_until(min(horizon, end)) for feed in feeds]
+                tables, moments, counts = zip(*taken, strict=True)
+                for feed in feeds:
+                    progress[feed.index] = (feed.reader.position, feed.rows, feed.units)
                 if end <= horizon and end < inf:
                     progress = []
                 order = np.argsort(np.concatenate(moments), kind="stable")
-                yield Step(join_tables(parts).take(order), tuple(progress), add_counts(*counts))
+                yield Step(join_tables(tables).take(order), tuple(progress), add_counts(*counts))
 
-    def _marker(self, source: int) -> Callable[[Columns], Columns]:
-        def mark(examples: Columns) -> Columns:
-            self._check_columns(examples.kinds)
-            columns, keys = examples.columns, examples.keys.copy()
-            keys[:, SOURCE] = keys[:, SOURCE] * len(self.sources) + source
-            if self.source_column:
-                columns[self.source_column] = np.full(len(keys), source, np.int32)
-            return Columns(columns, keys)
 
-        return mark
+class _Feed:
+    """One source of a mixture as it is read, with the rows and units that it has delivered."""
 
-    def _counts(self, source: int, table: Table, upstream: Counts, ran_out: bool) -> Counts:
-        counts = dict(upstream)
+    def __init__(
+        self, mix: Mix, index: int, request: Request, position: Any, rows: int, units: int
+    ) -> None:
+        source = mix.sources[index]
+        self.index, self.rows, self.units = index, rows, units
+        self.reader = WindowReader(source, request, position, across_passes=True)
+        self._mix, self._seed = mix, mix.seed_for(mix.seed, request.order_epoch, index)
+        step_rows = _STEP_BATCHES if mix.level == "batches" else _STEP_ROWS
+        self._wanted = 1 + int(step_rows * mix.weights[index] / max(mix.weights))
+        self._repeats = any(isinstance(stage, Repeat) for stage in source.lineage())
+        self._mark = Marker(mix, index, mix.source_column)
+        self._error: Exception | None = None  # It waits until the rows before it have left.
+
+    def more(self) -> bool:
+        try:
+            return self._error is not None or self.reader.more()
+        except Exception as error:
+            self._error = error
+            return True
+
+    def look_ahead(self) -> tuple[float, bool]:
+        """Gives the next rows their moments. Returns the latest, and whether it is the last."""
+        try:
+            rows, last = self.reader.look_ahead(self._wanted, 4 * BLOCK_BYTES)
+        except Exception as error:
+            self._error, rows = error, self.reader.fill(0)
+        if self._error and not rows:
+            raise self._error
+        self._last, mix = not self._error and last, self._mix
+        self._table = self.reader.peek(rows)
+        if rows:
+            mix.check_columns(innermost(self._table).kinds)
+        self._tokens = tokens_in(self._table, mix.level)
+        sizes = np.maximum(self._tokens, 1) if mix.by == "tokens" else np.ones(rows, int)
+        self._starts = self.units + offsets_of(sizes)
+        within = uniform(self.rows + np.arange(rows), self._seed) * sizes
+        self._moments = (self._starts[:-1] + within) / mix.weights[self.index]
+        return self._moments[-1] if rows else -inf, self._last
+
+    def take_until(self, moment: float) -> tuple[Table, np.ndarray, Counts]:
+        """The rows that have left by then, their moments, and the counts that go with them."""
+        rows = int(np.searchsorted(self._moments, moment, "right"))
+        table = self._mark(self._table.take(slice(0, rows)), self._mix.level)
+        counts = dict(self.reader.consume(rows, table).counts)
+        self.rows, self.units = self.rows + rows, int(self._starts[rows])
         passes = counts.pop("passes", 0)
-        if ran_out and all(stage.name != "repeat" for stage in self.sources[source].lineage()):
+        if self._last and 0 < rows == len(self._moments) and not self._repeats:
             passes = 1
-        examples = table.example_counts().sum() if isinstance(table, Groups) else len(table)
-        own = {"examples": examples, "tokens": _tokens(table).sum(), "passes": passes}
-        return add_counts(counts, {f"{name}_by_source/{source}": int(n) for name, n in own.items()})
-
-
-def _on_examples(table: Table, change: Callable[[Columns], Columns]) -> Table:
-    if isinstance(table, Groups):
-        return replace(table, members=_on_examples(table.members, change))
-    return change(table.gather()) if len(table) else table
-
-
-def _tokens(table: Table) -> np.ndarray:
-    """For each row, the length of its sequences of ids, or of frames if it has no ids."""
-    if isinstance(table, Groups):
-        return table.totals(_tokens(table.members))
-    examples, spec = table.gather(), table.spec()
-    names = [name for name, kind in examples.kinds.items() if kind == "sequence"]
-    ids = [name for name in names if np.dtype(spec[name].dtype).kind in "iu"]
-    return sum(map(examples.lengths, ids or names), np.zeros(len(table), np.int64))
+        examples = table.example_counts().sum() if isinstance(table, Groups) else rows
+        own = {"examples": examples, "tokens": self._tokens[:rows].sum(), "passes": passes}
+        by_source = {f"{name}_by_source/{self.index}": int(count) for name, count in own.items()}
+        return table, self._moments[:rows], add_counts(counts, by_source)

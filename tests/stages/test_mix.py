@@ -2,11 +2,11 @@ from itertools import islice
 
 import numpy as np
 import pytest
-from helpers import assert_resumes_everywhere, column, everything
+from helpers import assert_resumes_everywhere, column, everything, plain, write_lines
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline import DataError, from_arrays, mix, unpack
+from pipeline import DataError, from_arrays, mix, read_tsv, unpack
 
 
 def source(count, length, token):
@@ -77,3 +77,56 @@ def test_errors_name_the_right_source():
         mix([source(1, 1, 1), from_arrays({"x": [1]})])
     with pytest.raises(ValueError, match="tokenize"):
         mix([from_arrays({"text": ["a"]})], by="tokens")
+
+
+SHAPES = {
+    "rows": lambda d: d.pack({"ids": 8}),
+    "rows with a cap": lambda d: d.pack({"ids": 8}, max_segments=3),
+    "packed batches": lambda d: d.pack({"ids": 8}).batch(2),
+    "batches": lambda d: d.batch(3),
+    "filled batches": lambda d: d.batch(3, pad_remainder=True),
+}
+
+
+@pytest.mark.parametrize("columns", [["ids"], ["ids", "n"]])
+@pytest.mark.parametrize("by", ["examples", "tokens"])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_rows_that_are_arrays_already_mix_like_plans(shape, by, columns):
+    first, second = (SHAPES[shape](source(20, 2 + i, 7 + i).select(columns)) for i in (0, 1))
+
+    def mixed(*sources):
+        outputs = mix(sources, by=by, source_column="source")
+        iterator = iter(outputs.batch(3) if shape.startswith("rows") else outputs)
+        return list(iterator), iterator.stats["tokens_by_source"]
+
+    batches, tokens = mixed(first, second)
+    assert all(e["source"] == e["ids"][0] - 7 for batch in batches for e in unpack(batch))
+    for sources in ([first, second.map(dict)], [first.map(dict), second.map(dict)]):
+        same, same_tokens = mixed(*sources)
+        assert (list(map(plain, same)), same_tokens) == (list(map(plain, batches)), tokens)
+
+
+def test_batches_of_rows_that_a_function_has_had_keep_a_source_for_each_example():
+    rows = [source(20, 2, token).select("ids").pack({"ids": 8}) for token in (0, 1)]
+    planned = mix([each.batch(2) for each in rows], source_column="source")
+    mapped = mix([each.map(dict).batch(2) for each in rows], source_column="source")
+    assert everything(mapped) == everything(planned)
+
+
+def test_batches_without_segment_ids_get_a_source_for_each_row():
+    sources = [source(4, 2, i).batch(2).map(lambda b: {"n": 2, "x": b["ids"]}) for i in (0, 1)]
+    for batch in mix(sources, source_column="source"):
+        assert batch["source"].tolist() == batch["x"][:, 0].tolist()
+
+
+@pytest.mark.parametrize("good", [0, 1, 40])
+def test_the_rows_before_an_error_come_out_before_it(tmp_path, good):
+    lines = [f"{i}\tx" for i in range(good)]
+    other = from_arrays({"a": ["other"], "b": ["x"]}).repeat()
+    sound = read_tsv(write_lines(tmp_path / "sound.tsv", [*lines, "last\tx"]), ["a", "b"])
+    broken = read_tsv(write_lines(tmp_path / "broken.tsv", [*lines, "no tab"]), ["a", "b"])
+    delivered = []
+    with pytest.raises(DataError, match=f"line {good + 1}"):
+        delivered.extend(example["a"] for example in mix([broken, other]))
+    assert delivered == column(islice(mix([sound, other]), len(delivered)), "a")
+    assert len(delivered) - delivered.count("other") == good
