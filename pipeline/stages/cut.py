@@ -97,7 +97,9 @@ class Take(Cut):
         return False
 
     def advanced(self, state: Any, rows: int) -> Any:
-        return (further(state[0], rows), state[1] + rows) if self.level != "examples" else None
+        # By key, a row delivered may stand for any number of rows read.
+        by_count = state and len(state) == 2 and self.level != "examples"
+        return (further(state[0], rows), state[1] + rows) if by_count else None
 
 
 @dataclass(frozen=True, eq=False, repr=False)

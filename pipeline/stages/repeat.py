@@ -33,8 +33,7 @@ class Repeat(Transform):
         return self.upstream.makes_windows
 
     def advanced(self, state: Any, rows: int) -> Any:
-        done, position = state
-        return done, further(position or START, rows)
+        return state and (state[0], further(state[1] or START, rows))
 
     def steps(self, request: Request, state: Any) -> Steps:
         done, position = state or (0, None)

@@ -57,7 +57,8 @@ class RowWise(Transform):
         return split_blocks(blocks)
 
     def advanced(self, state: Any, rows: int) -> Any:
-        return further(state, rows) if self.keeps_rows and self.level != "examples" else None
+        passes_on = state and self.keeps_rows and self.level != "examples"
+        return further(state, rows) if passes_on else None
 
     def step_of(self, block: Block) -> Step:
         if not len(block.table):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from helpers import assert_resumes_everywhere, column, write_lines
 
-from pipeline import DataError, from_arrays, mix, read_text
+from pipeline import DataError, from_arrays, mix, read_snapshot, read_text
 
 NUMBERS = from_arrays({"x": range(100)})
 
@@ -143,3 +143,8 @@ def test_a_shuffle_that_can_only_mix_nearby_examples_says_why(sorted_lines):
 def test_repeating_an_input_smaller_than_a_batch_raises():
     with pytest.raises(DataError, match="remainder"):
         next(iter(NUMBERS.batch(101, drop_remainder=True).repeat()))
+
+
+def test_a_shuffle_of_the_first_stored_batches_resumes(tmp_path):
+    NUMBERS.batch(2).snapshot(tmp_path).build(progress=False)
+    assert_resumes_everywhere(read_snapshot(tmp_path).take(40).shuffle(buffer_size=6), every=3)
