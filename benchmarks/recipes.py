@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from importlib import import_module
 from pathlib import Path
+from pkgutil import iter_modules
 from typing import Any
 
 from benchmarks.harness import Run, Sequences, from_packed
@@ -16,7 +18,10 @@ def import_ours() -> None:
     """Imports are off the clock for every side, and `pipeline` makes some only on first use."""
     import sentencepiece  # noqa: F401
 
-    from pipeline import SentencePieceTokenizer, read_tsv  # noqa: F401
+    for name in ("sources", "stages", "tokenizers"):
+        package = import_module(f"pipeline.{name}")
+        for module in iter_modules(package.__path__, f"{package.__name__}."):
+            import_module(module.name)
 
 
 def shuffled_ids(run: Run, path: str | Path) -> Any:

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from pipeline.columns import Ragged
-from pipeline.dataset import Dataset, mix
+from pipeline.dataset import Dataset
 from pipeline.errors import DataError
 from pipeline.readers import (
     from_arrays,
@@ -17,8 +17,6 @@ from pipeline.readers import (
     read_text,
     read_tsv,
 )
-from pipeline.tokenizers.base import Tokenizer
-from pipeline.tokenizers.foreign import as_tokenizer
 from pipeline.unpacking import unpack
 
 if TYPE_CHECKING:
@@ -26,6 +24,7 @@ if TYPE_CHECKING:
     from pipeline.lingvo.noise import Denoise, Mass
     from pipeline.lingvo.operators import apply_packing, pack_sequences, pack_single_sequence
     from pipeline.lingvo.text_packed_input import TextPackedInput
+    from pipeline.mixing import mix
     from pipeline.records.description import describe_splits
     from pipeline.records.features import FixedLenFeature, FixedLenSequenceFeature, VarLenFeature
     from pipeline.records.readers import read_split, read_tfrecord
@@ -34,7 +33,9 @@ if TYPE_CHECKING:
     from pipeline.records.writer import write_tfrecord
     from pipeline.snapshot.opening import read_snapshot
     from pipeline.tokenizers.ascii import AsciiTokenizer
+    from pipeline.tokenizers.base import Tokenizer
     from pipeline.tokenizers.bytes import ByteTokenizer
+    from pipeline.tokenizers.foreign import as_tokenizer
     from pipeline.tokenizers.sentencepiece import SentencePieceTokenizer
     from pipeline.tokenizers.vocab_file import VocabFileTokenizer
     from pipeline.tokenizers.wordpiece import WordPieceTokenizer
@@ -55,6 +56,7 @@ _ON_USE = {
     "lingvo.noise": ["Denoise", "Mass"],
     "lingvo.operators": ["apply_packing", "pack_sequences", "pack_single_sequence"],
     "lingvo.text_packed_input": ["TextPackedInput"],
+    "mixing": ["mix"],
     "records.description": ["describe_splits"],
     "records.features": ["FixedLenFeature", "FixedLenSequenceFeature", "VarLenFeature"],
     "records.readers": ["read_split", "read_tfrecord"],
@@ -63,7 +65,9 @@ _ON_USE = {
     "records.writer": ["write_tfrecord"],
     "snapshot.opening": ["read_snapshot"],
     "tokenizers.ascii": ["AsciiTokenizer"],
+    "tokenizers.base": ["Tokenizer"],
     "tokenizers.bytes": ["ByteTokenizer"],
+    "tokenizers.foreign": ["as_tokenizer"],
     "tokenizers.sentencepiece": ["SentencePieceTokenizer"],
     "tokenizers.vocab_file": ["VocabFileTokenizer"],
     "tokenizers.wordpiece": ["WordPieceTokenizer"],

@@ -26,14 +26,10 @@ from pipeline.stages.bucket import Bucket
 from pipeline.stages.cut import Cut, Skip, Take
 from pipeline.stages.enumerate import Enumerate
 from pipeline.stages.functions import Filter, Map, MapBlocks
-from pipeline.stages.mix import Mix
 from pipeline.stages.pack import Pack
 from pipeline.stages.repeat import Repeat
 from pipeline.stages.rowwise import Rename, Select
-from pipeline.stages.shard import shard_of
 from pipeline.stages.shuffle import Reshuffle, Shuffle
-from pipeline.stages.tokenize import Tokenize
-from pipeline.tokenizers.foreign import as_tokenizer
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -151,6 +147,9 @@ class Dataset:
 
     def tokenize(self, tokenizer: Any, *, bos: bool = False, eos: bool = True) -> Dataset:
         """Turns every text column, or those in `{column: tokenizer}`, into int32 ids."""
+        from pipeline.stages.tokenize import Tokenize
+        from pipeline.tokenizers.foreign import as_tokenizer
+
         if isinstance(tokenizer, Mapping):
             if not tokenizer:
                 raise ValueError("tokenize needs a tokenizer for at least one column")
@@ -171,6 +170,7 @@ class Dataset:
     ) -> Dataset:
         """Joins two text columns into `ids`, with `loss_weights` of 1 on the completion and EOS."""
         from pipeline.stages.completion import tokenize_completion
+        from pipeline.tokenizers.foreign import as_tokenizer
 
         encoder = as_tokenizer(tokenizer)
         return self._then(
@@ -233,6 +233,8 @@ class Dataset:
         part takes the same steps with the same shapes, and the last round is filled with batches
         of padding, or dropped. State saved then resumes on any number of shards.
         """
+        from pipeline.stages.shard import shard_of
+
         count, index = whole("num_shards", num_shards), whole("index", index, 0)
         if index >= count:
             raise ValueError(f"shard: index must be below num_shards ({count}), not {index}")
@@ -400,30 +402,6 @@ class Dataset:
                 pad_values=_fills(pad_values),
             )
         )
-
-
-def mix(
-    datasets: Sequence[Dataset],
-    weights: Sequence[float] | None = None,
-    *,
-    seed: int = 0,
-    by: str = "examples",
-    stop: str = "all",
-    source_column: str | None = None,
-) -> Dataset:
-    """Interleaves datasets, in proportion to `weights` counted `by` "examples" or "tokens".
-
-    With `stop="all"`, a dataset that runs out leaves the others to go on; with "first", it ends
-    the mixture. `source_column` names a new column for the index of each example's dataset.
-    """
-    datasets = list(datasets)
-    if not datasets or not all(isinstance(each, Dataset) for each in datasets):
-        raise TypeError("mix needs a list of datasets")
-    shares = tuple(map(float, [1] * len(datasets) if weights is None else weights))
-    stages = tuple(each._stage for each in datasets)
-    return datasets[0]._then(
-        Mix(stages, shares, whole("seed", seed, None), by, stop, source_column)
-    )
 
 
 def _call_options(seed: int | None, threads: int | None) -> tuple[int | None, int | None]:

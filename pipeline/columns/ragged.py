@@ -182,7 +182,8 @@ class Text(Bytes):
     __slots__ = ()
 
     def tolist(self) -> list[Any]:
-        return [row.decode() for row in super().tolist()]
+        flat = self.values.tobytes()
+        return [flat[start:end].decode() for start, end in pairwise(self.offsets.tolist())]
 
     def _row(self, values: np.ndarray) -> Any:
         return values.tobytes().decode()

@@ -57,13 +57,16 @@ class Stage(ABC):
 
     def advanced(self, state: Any, rows: int) -> Any:
         """The state after so many more rows of the step that follows `state`, or None if those
-        must be made again and skipped. It lets a position reach a `shard`, which alone knows
-        what a row stood for when there was another number of ranks."""
+        must be made again and skipped.
+
+        It lets a snapshot seek, and a position reach a `shard`, which alone knows what a row stood
+        for when there was another number of ranks. `state` is None at the start.
+        """
         return None
 
     def open(self, request: Request, position: Position | None = None) -> Cursor:
         state, skip = position or START
-        if skip and state is not None and (later := self.advanced(state, skip)) is not None:
+        if skip and (later := self.advanced(state, skip)) is not None:
             state, skip = later, 0
         steps, start = self.steps(request, state), (state, 0)
         watch = _IdleWatch(self) if self.endless else None

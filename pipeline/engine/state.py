@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping
-from hashlib import sha256
 from typing import Any
 
 from pipeline.engine.block import Counts, Position
@@ -21,6 +20,8 @@ def recipe_of(stage: Stage) -> list[str]:
 
 
 def _digest(parameters: dict[str, Any]) -> str:
+    from hashlib import sha256  # Loading OpenSSL would be a tenth of `import pipeline`.
+
     return sha256(json.dumps(parameters, sort_keys=True).encode()).hexdigest()[:12]
 
 

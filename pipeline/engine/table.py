@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -199,10 +198,11 @@ class Columns(Table):
 
     def rows(self) -> Iterator[dict[str, Any]]:
         """A dict for each row."""
-        if not self._columns:
-            return ({} for _ in range(len(self)))
-        rows = zip(*self.columns.values(), strict=True)
-        return map(dict, map(partial(zip, list(self._columns)), rows))
+        rows: list[dict[str, Any]] = [{} for _ in range(len(self))]
+        for name, column in self.columns.items():  # Twice as quick as dict(zip(...)) for each row.
+            for row, value in zip(rows, column, strict=True):
+                row[name] = value
+        return iter(rows)
 
 
 def _merged(

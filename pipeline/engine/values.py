@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from math import prod
-from operator import is_not
+from operator import attrgetter, is_not
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from pipeline.columns import Bytes, Ragged, Text
 from pipeline.columns.scattered import Scattered
+from pipeline.columns.spans import offsets_of
 from pipeline.errors import DataError
 
 Column = np.ndarray | Ragged
@@ -139,13 +140,18 @@ def _numbers(values: Sequence[Any], types: set[type]) -> np.ndarray:
 
 def _array_column(name: str, values: Sequence[Any], fixed: bool) -> Column:
     try:
-        arrays = [np.asarray(value) for value in values]
+        arrays = list(map(np.asarray, values))
     except ValueError:  # Lists nested unevenly.
         return object_column(values)
-    kinds = {dtype.kind for dtype in {array.dtype for array in arrays}}
+    dtypes = set(map(attrgetter("dtype"), arrays))
+    kinds = {dtype.kind for dtype in dtypes}
     if kinds & set("UST") or ("O" in kinds and any(map(is_not, arrays, values))):
         return object_column(values)
-    if fixed or any(array.ndim == 0 for array in arrays):
+    ranks = set(map(attrgetter("ndim"), arrays))
+    if not fixed and ranks == {1} and len(dtypes) == 1 and any(map(len, arrays)):  # Token ids.
+        lengths = np.fromiter(map(len, arrays), np.int64, len(arrays))
+        return Ragged(np.concatenate(arrays), offsets_of(lengths))
+    if fixed or 0 in ranks:
         check_shapes(name, [array.shape for array in arrays])
         return np.array(arrays)
     check_shapes(name, [(None, *array.shape[1:]) for array in arrays if len(array)])

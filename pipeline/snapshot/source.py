@@ -11,13 +11,13 @@ import numpy as np
 
 from pipeline.columns.hashing import permutation
 from pipeline.columns.spans import offsets_of, span_indices
-from pipeline.engine.block import BLOCK_BYTES, Counts, Cursor, Position, Step, Steps
+from pipeline.engine.block import BLOCK_BYTES, Counts, Step, Steps
 from pipeline.engine.stage import SETTING, Kinds, Level, Request
 from pipeline.engine.table import CHUNK, EMPTY, SALT, Columns, Table, join_tables, make_keys
 from pipeline.engine.values import Spec
 from pipeline.snapshot.manifest import Manifest
 from pipeline.snapshot.options import ReadOptions, buffered
-from pipeline.snapshot.place import Place, folded, place_in
+from pipeline.snapshot.place import Place, place_in
 from pipeline.snapshot.shards import ShardReader
 from pipeline.snapshot.store import Store
 from pipeline.sources.base import Source, chunk_size
@@ -116,8 +116,8 @@ class Stored(Source):
 
     # Reading.
 
-    def open(self, request: Request, position: Position | None = None) -> Cursor:
-        return super().open(request, folded(position))
+    def advanced(self, state: Any, rows: int) -> Place:
+        return Place(*state or ()).after(rows)
 
     def steps(self, request: Request, state: Any) -> Steps:
         return self.read_from(request, Place(*state or ()), as_source=True)

@@ -119,7 +119,7 @@ class ShardRows(_Shard):
         return {} if self.chunks is None and all(map(_advances, later)) else self.parameters()
 
     def advanced(self, state: Any, rows: int) -> Any:
-        if self.chunks is not None:
+        if state is None or self.chunks is not None:
             return None
         position, shards = state  # A row delivered stands for a round of the shards of that time.
         return shards and (further(position, rows * shards), shards)
@@ -181,6 +181,8 @@ class ShardBatches(_Shard):
         return {} if all(map(_advances, later)) else self.parameters()
 
     def advanced(self, state: Any, rows: int) -> Any:
+        if state is None:
+            return None
         position, extent, (*earlier, (ranks, rounds)) = state
         return position, extent, (*earlier, (ranks, rounds + rows))
 
