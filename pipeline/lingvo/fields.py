@@ -130,14 +130,18 @@ class Fields(RowWise):
 
         labels = fields["tgt.labels"] = fields["tgt.ids"]
         if "tgt_weights" in pairs.kinds:
-            target = Placement(pairs.lengths("tgt"), counts, np.full(*labels.shape))
-            for name, dtype in (("ids", labels.dtype), ("weights", self.floats)):
-                flat = target.values(as_sequences(pairs[f"tgt_{name}"]))
-                fields[f"tgt.{name}"] = flat.astype(dtype, copy=False).reshape(labels.shape)
-        else:
-            starts = placement.starts[len(pairs) :][pairs.lengths("tgt") > 0] - border
-            fields["tgt.ids"] = self._shifted(labels, starts, filled[1])
-        return fields
+            return fields | self._masked_target(pairs, counts)
+        starts = placement.starts[len(pairs) :][pairs.lengths("tgt") > 0] - border
+        return fields | {"tgt.ids": self._shifted(labels, starts, filled[1])}
+
+    def _masked_target(self, pairs: Columns, counts: np.ndarray) -> dict[str, np.ndarray]:
+        width = self.widths["tgt"]
+        placement = Placement(pairs.lengths("tgt"), counts, np.full(len(counts), width))
+        ids, weights = (
+            placement.values(as_sequences(pairs[name])).reshape(-1, width)
+            for name in ("tgt_ids", "tgt_weights")
+        )
+        return {"tgt.ids": ids, "tgt.weights": weights.astype(self.floats, copy=False)}
 
     def _shifted(self, labels: np.ndarray, starts: np.ndarray, filled: np.ndarray) -> np.ndarray:
         """Each segment's SOS, and then its labels but the last."""

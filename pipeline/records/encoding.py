@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipeline.columns import Bytes, Ragged, Text
+from pipeline.columns import Bytes
 from pipeline.columns.spans import copy_spans, offsets_of
-from pipeline.engine.values import Column
 from pipeline.errors import DataError
 from pipeline.records.checksums import length_checksums, payload_checksums
 from pipeline.records.example import STEP_LENGTHS
 from pipeline.records.features import BYTES_LIST, FLOAT_LIST, INT_LIST
 from pipeline.records.framing import LARGEST_RECORD
 from pipeline.records.lists import CONTEXT, FEATURE_LISTS
+from pipeline.records.values import Values
 from pipeline.records.varints import encode_varints, put_varints, varint_lengths
 from pipeline.records.wire import items_at, tag
 
@@ -24,52 +24,6 @@ class _Part(NamedTuple):
 
     sizes: np.ndarray
     write: Callable[[np.ndarray, np.ndarray], None]  # Into a buffer, at a place for each row.
-
-
-class Values:
-    """A column as protobuf sees it: rows of steps, each of which is values in some `shape`."""
-
-    def __init__(self, name: str, column: Column) -> None:
-        self.is_sequence = isinstance(column, Ragged) and not isinstance(column, Bytes)
-        self.steps, self.shape = np.ones(len(column), np.int64), ()
-        self.flat: Any = column
-        if isinstance(column, Ragged) and self.is_sequence:
-            self.steps, self.flat = column.lengths, column.values
-        if isinstance(self.flat, np.ndarray):
-            self.shape, self.flat = self.flat.shape[1:], self.flat.ravel()
-            if self.flat.dtype.kind in "OUS":
-                self.flat = _strings(name, self.flat.tolist())
-            elif self.flat.dtype.kind not in "biuf":
-                raise DataError(f"column {name!r} holds {self.flat.dtype}, which no feature can")
-        if isinstance(self.flat, Bytes):
-            self.dtype = "str" if isinstance(self.flat, Text) else "bytes"
-        else:
-            self.dtype = "float32" if self.flat.dtype.kind == "f" else self.flat.dtype.name
-            self.flat = _stored(name, self.flat)
-
-
-def _strings(name: str, values: list[Any]) -> Bytes:
-    types = set(map(type, values))
-    if types == {int}:  # NumPy leaves them as objects only when they are too large.
-        raise DataError(f"column {name!r} holds a value that does not fit in int64")
-    if others := {each.__name__ for each in types if not issubclass(each, str | bytes)}:
-        raise DataError(
-            f"column {name!r} holds {min(others)} objects; a feature must be numbers or strings,"
-            " or an even array of either"
-        )
-    return (Text if all(issubclass(each, str) for each in types) else Bytes).from_rows(values)
-
-
-def _stored(name: str, values: np.ndarray) -> np.ndarray:
-    if values.dtype.kind == "f":
-        with np.errstate(over="ignore"):
-            stored = values.astype("<f4", copy=False)
-        if stored is not values and (np.isinf(stored) > np.isinf(values)).any():
-            raise DataError(f"column {name!r} holds a value that does not fit in float32")
-        return stored
-    if values.dtype == np.uint64 and int(values.max(initial=0)) >> 63:
-        raise DataError(f"column {name!r} holds a value that does not fit in int64")
-    return values
 
 
 def encode_examples(columns: Mapping[str, Values], lists: Collection[str], rows: int) -> Bytes:

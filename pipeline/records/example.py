@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any
@@ -29,14 +30,15 @@ from pipeline.records.lists import (
     CONTEXT,
     FEATURE_LISTS,
     Entries,
-    Lists,
+    Named,
     context_lists,
     step_lists,
 )
 from pipeline.records.parsing import Parsing
-from pipeline.records.wire import Fields, Records, Split, as_text, tag
+from pipeline.records.wire import Records, as_text, tag
 
 STEP_LENGTHS = "_lengths"  # Names the column that cuts a feature list's values into steps.
+_INFERRED = "; the reading spec was inferred from the first records, so pass one as features="
 
 
 @dataclass(frozen=True)
@@ -73,62 +75,51 @@ class ReadingSpec:
         return [features_to_json(self.features), features_to_json(self.sequence_features)]
 
     def parse(self, records: Records) -> dict[str, Column]:
-        top, count = records.fields(records.whole), records.count
+        top = records.fields(records.whole)
         columns: dict[str, Column] = {}
-        values, present = self._slots(records, top, CONTEXT, self.features)
-        lists = context_lists(records, values, len(self.features))
-        for i, (name, feature) in enumerate(self.features.items()):
-            part = slice(i * count, (i + 1) * count)
-            found = _Found(records, lists, part, name, feature, self.inferred)
-            columns[name] = found.column(present[part])
+        entries = Entries.of(records, top, CONTEXT)
+        for each in self._found(records, entries, self.features, context_lists):
+            columns[each.name] = each.column()
         if self.sequence_features or (self.inferred and len(top.tagged(tag(FEATURE_LISTS)).tags)):
-            values, present = self._slots(records, top, FEATURE_LISTS, self.sequence_features)
-            lists, firsts = step_lists(records, values, len(self.sequence_features))
-            for i, (name, feature) in enumerate(self.sequence_features.items()):
-                steps = firsts[i * count : (i + 1) * count + 1]
-                part = slice(steps[0], steps[-1])
-                found = _Found(records, lists, part, name, feature, self.inferred)
-                columns |= found.step_columns(steps - steps[0], present[i * count :][:count])
+            entries = Entries.of(records, top, FEATURE_LISTS)
+            for each in self._found(records, entries, self.sequence_features, step_lists):
+                columns |= each.step_columns()
         return columns
 
-    def _slots(
-        self, records: Records, top: Split, number: int, features: Features
-    ) -> tuple[Fields, np.ndarray]:
-        entries = Entries.of(records, top, number)
+    def _found(
+        self,
+        records: Records,
+        entries: Entries,
+        features: Features,
+        decode: Callable[..., list[Named]],
+    ) -> Iterator[_FeatureValues]:
         numbers = entries.numbers(list(features))
         if self.inferred and len(others := np.flatnonzero(numbers < 0)):
             name = entries.keys[others[0]][:100].decode(errors="replace")
             records.complain(entries.rows[others], f"feature {name!r} is new{_INFERRED}")
-        return entries.slots(numbers, len(features), records.count)
+        found = decode(records, entries, numbers, len(features))
+        for (name, feature), named in zip(features.items(), found, strict=True):
+            yield _FeatureValues(records, named, name, feature, self.inferred)
 
 
-_INFERRED = "; the reading spec was inferred from the first records, so pass one as features="
-
-
-class _Found:
-    """One feature's lists in a block: one for each record, or for each step."""
+class _FeatureValues:
+    """One feature's lists in a block, checked against its spec and shaped into columns."""
 
     def __init__(
-        self,
-        records: Records,
-        lists: Lists,
-        part: slice,
-        name: str,
-        feature: Feature,
-        inferred: bool,
+        self, records: Records, named: Named, name: str, feature: Feature, inferred: bool
     ) -> None:
-        self._records, self._name, self._feature = records, name, feature
+        self._records, self._named, self.name, self._feature = records, named, name, feature
         self._advice = _INFERRED if inferred else ""
-        self._rows, kinds, kind = lists.rows[part], lists.kinds[part], list_for(feature.dtype)
+        self._rows, kinds, kind = named.rows, named.kinds, list_for(feature.dtype)
         self._absent = kinds == NO_LIST
         if len(wrong := np.flatnonzero((kinds != kind) & ~self._absent)):
             held = LIST_NAMES[kinds[wrong[0]]]
             self._complain(self._rows[wrong], f"holds {held} values, not {LIST_NAMES[kind]}")
-        values, self._counts = lists.values(kind, part)
+        values, self._counts = named.values(kind)
         self._values = self._typed(values)
 
     def _complain(self, rows: np.ndarray, cause: str) -> None:
-        self._records.complain(rows, f"feature {self._name!r} {cause}{self._advice}")
+        self._records.complain(rows, f"feature {self.name!r} {cause}{self._advice}")
 
     def _typed(self, values: Any) -> Any:
         dtype = self._feature.dtype
@@ -157,20 +148,21 @@ class _Found:
             self._values = self._values[np.repeat(fitting, self._counts)]
             self._counts = self._counts * fitting
 
-    def column(self, present: np.ndarray) -> Column:
+    def column(self) -> Column:
         feature = self._feature
         if isinstance(feature, VarLenFeature):
             return Ragged(self._flat(), offsets_of(self._counts))
         if isinstance(feature, FixedLenFeature):
             return self._fixed(feature)
         size = prod(feature.shape)
-        self._require(feature, present)
+        self._require(feature)
         self._keep(self._counts % size == 0, f", which are not whole steps of {feature.shape}")
         return Ragged(self._flat().reshape(-1, *feature.shape), offsets_of(self._counts // size))
 
-    def _require(self, feature: FixedLenSequenceFeature, present: np.ndarray) -> None:
+    def _require(self, feature: FixedLenSequenceFeature) -> None:
         if not feature.allow_missing:
-            self._complain(np.flatnonzero(~present), "is missing, and allow_missing is not set")
+            missing = np.flatnonzero(~self._named.present)
+            self._complain(missing, "is missing, and allow_missing is not set")
 
     def _fixed(self, feature: FixedLenFeature) -> Column:
         size, is_string = prod(feature.shape), isinstance(self._values, Bytes)
@@ -191,13 +183,13 @@ class _Found:
             return values
         return (object_column(values) if is_string else values).reshape(-1, *feature.shape)
 
-    def step_columns(self, firsts: np.ndarray, present: np.ndarray) -> dict[str, Column]:
-        feature, name = self._feature, self._name
+    def step_columns(self) -> dict[str, Column]:
+        feature, name, firsts = self._feature, self.name, self._named.first_steps
         if not isinstance(feature, FixedLenSequenceFeature):
             values = Ragged(self._flat(), offsets_of(self._counts)[firsts])
             return {name: values, name + STEP_LENGTHS: Ragged(self._counts, firsts)}
         size = prod(feature.shape)
-        self._require(feature, present)
+        self._require(feature)
         self._keep(self._counts == size, f" in a step, but the shape {feature.shape} needs {size}")
         steps = self._flat().reshape(-1, *feature.shape)
         return {name: Ragged(steps, offsets_of(self._counts)[firsts] // size)}

@@ -1,6 +1,7 @@
 """Works out a reading spec from the first records."""
 
 import re
+from collections.abc import Callable
 from contextlib import closing
 
 import numpy as np
@@ -24,7 +25,7 @@ from pipeline.records.lists import (
     CONTEXT,
     FEATURE_LISTS,
     Entries,
-    Lists,
+    Named,
     context_lists,
     step_lists,
 )
@@ -71,27 +72,16 @@ def infer_spec(source: Stage, sample: Columns, fixed_lengths: bool = False) -> R
 
 
 def _infer(records: Records, fixed_lengths: bool) -> tuple[dict[str, Feature], dict[str, Feature]]:
-    top, count = records.fields(records.whole), records.count
+    top = records.fields(records.whole)
     features: dict[str, Feature] = {}
     sequences: dict[str, Feature] = {}
-
-    entries = Entries.of(records, top, CONTEXT)
-    names = _names(records, entries)
-    values, _ = entries.slots(entries.numbers(names), len(names), count)
-    lists = context_lists(records, values, len(names))
-    for i, name in enumerate(names):
-        dtype, size = _contents(lists, slice(i * count, (i + 1) * count))
+    for name, dtype, size in _contents(records, Entries.of(records, top, CONTEXT), context_lists):
         if size == 1 or (size and fixed_lengths):
             features[name] = FixedLenFeature(() if size == 1 else size, dtype)
         else:
             features[name] = VarLenFeature(dtype)
-
     entries = Entries.of(records, top, FEATURE_LISTS)
-    names = _names(records, entries)
-    values, _ = entries.slots(entries.numbers(names), len(names), count)
-    lists, firsts = step_lists(records, values, len(names))
-    for i, name in enumerate(names):
-        dtype, size = _contents(lists, slice(firsts[i * count], firsts[(i + 1) * count]))
+    for name, dtype, size in _contents(records, entries, step_lists):
         if size is None:
             sequences[name] = VarLenFeature(dtype)
         else:
@@ -99,20 +89,24 @@ def _infer(records: Records, fixed_lengths: bool) -> tuple[dict[str, Feature], d
     return features, sequences
 
 
-def _names(records: Records, entries: Entries) -> list[str]:
+def _contents(
+    records: Records, entries: Entries, decode: Callable[..., list[Named]]
+) -> list[tuple[str, str, int | None]]:
+    """The name, dtype and length of every feature among the entries."""
     keys, invalid = as_text(entries.keys)
     records.malformed(entries.rows[invalid])
     names = sorted(map(bytes.decode, set(Bytes.tolist(keys))))
     if len(names) > _MAX_FEATURES:
         raise ValueError(f"there are {len(names)} features; pass those to read as features=")
-    return names
+    found = decode(records, entries, entries.numbers(names), len(names))
+    return [(name, *_form(named)) for name, named in zip(names, found, strict=True)]
 
 
-def _contents(lists: Lists, part: slice) -> tuple[str, int | None]:
+def _form(named: Named) -> tuple[str, int | None]:
     """The dtype of some lists, and their length if they share one that is not 0."""
-    kinds = lists.kinds[part]
+    kinds = named.kinds
     kind = int(next(iter(kinds[kinds != NO_LIST]), INT_LIST))
-    values, counts = lists.values(kind, part)
+    values, counts = named.values(kind)
     dtype = LIST_NAMES[kind]
     if isinstance(values, Bytes) and not _CONTROL_BYTES.search(values.values.tobytes()):
         dtype = dtype if len(as_text(values)[1]) else "str"

@@ -132,15 +132,50 @@ def _last_of_one_kind(lists: Fields) -> Fields:
     return lists.where(runs == last_runs[offsets_of(new_owner)])
 
 
-def context_lists(records: Records, values: Fields, names: int) -> Lists:
-    """A Feature for each slot."""
-    return Lists(records, values, np.tile(records.whole.owners, names))
+class Named(NamedTuple):
+    """The Features under one name: one for each record, or for each step of its feature list."""
+
+    lists: Lists
+    part: slice
+    present: np.ndarray  # Whether each record has the name.
+    first_steps: np.ndarray  # Where each record's Features start, and where the last ends.
+
+    @property
+    def rows(self) -> np.ndarray:
+        return self.lists.rows[self.part]
+
+    @property
+    def kinds(self) -> np.ndarray:
+        return self.lists.kinds[self.part]
+
+    def values(self, kind: int) -> tuple[Bytes | np.ndarray, np.ndarray]:
+        return self.lists.values(kind, self.part)
 
 
-def step_lists(records: Records, values: Fields, names: int) -> tuple[Lists, np.ndarray]:
-    """A Feature for each step of the feature lists, and each slot's first step."""
+def context_lists(
+    records: Records, entries: Entries, numbers: np.ndarray, names: int
+) -> list[Named]:
+    """What each of the names holds, given the entries' `numbers`."""
+    values, present = entries.slots(numbers, names, records.count)
+    lists = Lists(records, values, np.tile(records.whole.owners, names))
+    each = np.arange(records.count + 1)
+    return [
+        Named(lists, part, present[part], each) for part in _slots_by_name(names, records.count)
+    ]
+
+
+def step_lists(records: Records, entries: Entries, numbers: np.ndarray, names: int) -> list[Named]:
+    """As `context_lists`, for entries that are feature lists."""
+    values, present = entries.slots(numbers, names, records.count)
     rows = np.tile(records.whole.owners, names)
     steps = records.fields(values, rows).tagged(tag(1))
-    numbered = steps._replace(owners=np.arange(len(steps.owners)))
-    firsts = offsets_of(np.bincount(steps.owners, minlength=len(rows)))
-    return Lists(records, numbered, rows[steps.owners]), firsts
+    lists = Lists(records, steps._replace(owners=np.arange(len(steps.owners))), rows[steps.owners])
+    firsts, named = offsets_of(np.bincount(steps.owners, minlength=len(rows))), []
+    for slots in _slots_by_name(names, records.count):
+        own = firsts[slots.start : slots.stop + 1]
+        named.append(Named(lists, slice(own[0], own[-1]), present[slots], own - own[0]))
+    return named
+
+
+def _slots_by_name(names: int, rows: int) -> list[slice]:
+    return [slice(number * rows, (number + 1) * rows) for number in range(names)]

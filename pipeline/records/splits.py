@@ -21,7 +21,6 @@ from pipeline.records.description import (
     shard_names,
     split_name,
 )
-from pipeline.records.encoding import Values
 from pipeline.records.example import STEP_LENGTHS
 from pipeline.records.features import (
     Feature,
@@ -29,17 +28,15 @@ from pipeline.records.features import (
     FixedLenSequenceFeature,
     VarLenFeature,
 )
+from pipeline.records.values import ValueBlock, Values, check_kinds, value_blocks
 from pipeline.records.writer import (
     Data,
-    ValueBlock,
     check_data,
-    check_kinds,
     feature_names,
     framed_blocks,
     local_path,
     staging,
     sync,
-    value_blocks,
 )
 from pipeline.sources.files import PathLike
 

@@ -15,7 +15,6 @@ from pipeline.engine.values import Column
 from pipeline.errors import DataError
 from pipeline.records.clips import FRAME_NUMBER, IMAGE, Clips
 from pipeline.records.description import Description, Problem, split_name
-from pipeline.records.encoding import Values
 from pipeline.records.example import ReadingSpec
 from pipeline.records.features import Features, FixedLenFeature, checked_features
 from pipeline.records.frames import BadFrame, FrameDecoder, encode_frames, pillow
@@ -23,8 +22,8 @@ from pipeline.records.framing import FRAME_BYTES
 from pipeline.records.inference import first_records, infer_spec
 from pipeline.records.splits import DEFAULT_SPLITS, SplitWriter
 from pipeline.records.tfrecord import SeekableRecords
+from pipeline.records.values import ValueBlock, Values
 from pipeline.records.wire import Records
-from pipeline.records.writer import ValueBlock
 from pipeline.sources.files import PathLike
 from pipeline.sources.streams import MAX_RECORD_BYTES
 

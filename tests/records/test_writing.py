@@ -66,6 +66,17 @@ def test_a_generator_may_reuse_its_dict_and_its_array(tmp_path):
     assert as_lists(read_tfrecord(tmp_path / "a")) == [{"a": [n, n], "n": n} for n in range(50)]
 
 
+def test_a_generator_may_reuse_the_steps_in_its_lists(tmp_path):
+    def reusing():
+        steps = [[0, 0], np.zeros(2, int)]
+        for n in range(50):
+            steps[0][:] = steps[1][:] = n, n
+            yield {"a": steps}
+
+    write_tfrecord(reusing(), tmp_path / "a")
+    assert as_lists(read_tfrecord(tmp_path / "a")) == [{"a": [n] * 4} for n in range(50)]
+
+
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
