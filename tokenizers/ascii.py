@@ -45,11 +45,10 @@ class AsciiTokenizer(Tokenizer):
         return np.frombuffer(data.translate(_ID_OF_BYTE), np.uint8).astype(np.int32)
 
     def _encode(self, texts: Text, room: Room) -> Ragged:
-        rows = spaced(texts, filler=0, gap=max(sum(room), 1))
+        rows = spaced(texts, filler=0, gap=room.gap)
         data = rows.buffer.tobytes()
         values = np.frombuffer(data.translate(_ID_OF_BYTE), np.uint8).astype(np.int32)
-        ids = Ragged.from_spans(values, rows.starts - room.before, rows.lengths + sum(room))
-        return _with_names(ids, data)
+        return _with_names(room.within(values, rows.starts, rows.lengths), data)
 
     def _decode(self, ids: list[int]) -> str:
         return "".join([_SYMBOLS[id if 0 <= id < len(_SYMBOLS) else 0] for id in ids])

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -17,11 +17,11 @@ from pipeline.columns.spans import copy_spans, offsets_of, span_indices
 from pipeline.errors import DataError
 from pipeline.tokenizers.lazy import lazy
 from pipeline.tokenizers.rows import Room, rows_ended_by, slices_of_size
+from pipeline.tokenizers.threads import default_threads, run_all
 
 Texts = Iterable[str] | Bytes
 # Enough text to hide the cost of a call into NumPy, and little enough to stay in the CPU's cache.
 _PART_BYTES = 2 << 20
-MOST_THREADS = 3  # More mostly wait for the GIL, and each costs about 50 MB.
 _SAMPLE_SIZE = 64
 
 
@@ -44,6 +44,8 @@ class Tokenizer(ABC):
     append_eos = True
     pad_to_max_length = True
     _texts_sampled = 0
+    #: The fewest bytes that are worth a thread of their own.
+    _least_for_thread = _PART_BYTES // 16
 
     def encode(self, text: str) -> np.ndarray:
         """The ids of one text, without special ids."""
@@ -55,19 +57,14 @@ class Tokenizer(ABC):
             raise TypeError("encode_batch takes a list of texts; use encode for one text")
         rows = texts if isinstance(texts, Bytes | list) else list(texts)
         keys = self._next_keys(len(rows)) if self.samples else None
-        parts = _parts_of(rows)
+        threads = max(default_threads(), 1) if self.thread_safe else 1
 
-        def encode_part(part: slice) -> Ragged:
+        def encode(part: slice) -> Ragged:
             own_keys = None if keys is None else keys[part]
             return self.encode_column(self._as_text(rows[part]), keys=own_keys)
 
-        threads = min(len(parts), usable_cpus(), MOST_THREADS) if self.thread_safe else 1
-        if threads == 1:
-            return _compact(list(map(encode_part, parts)), map)
-        from concurrent.futures import ThreadPoolExecutor
-
-        with ThreadPoolExecutor(threads) as pool:
-            return _compact(list(pool.map(encode_part, parts)), pool.map)
+        parts = _parts_of(rows, threads, self._least_for_thread)
+        return _compact(run_all([partial(encode, part) for part in parts], threads), threads)
 
     def encode_column(
         self, texts: Text, *, bos: bool = False, eos: bool = False, keys: np.ndarray | None = None
@@ -252,22 +249,22 @@ def sample_of(texts: list[Any]) -> tuple[bytes, int]:
     return b" ".join(map(utf8_of, texts[::step])), step
 
 
-def _parts_of(rows: list[Any] | Bytes) -> list[slice]:
-    """Runs of rows, as many for each CPU."""
+def _parts_of(rows: list[Any] | Bytes, threads: int, least: int) -> list[slice]:
+    """Runs of rows, as many for each thread."""
     if isinstance(rows, Bytes):
         size = int(rows.lengths.sum())
     else:
         some, times = sample_of(rows)
         size = times * len(some)
-    if size <= _PART_BYTES // 8 or len(rows) < 2:
+    if size <= 2 * least or len(rows) < 2:
         return [slice(None)]
-    cpus = min(usable_cpus(), size // (_PART_BYTES // 16))
-    count = min(cpus * -(-size // (_PART_BYTES * cpus)), len(rows))
+    threads = min(threads, size // least)
+    count = min(threads * -(-size // (_PART_BYTES * threads)), len(rows))
     return [slice(len(rows) * i // count, len(rows) * (i + 1) // count) for i in range(count)]
 
 
-def _compact(parts: list[Ragged], map_: Callable[..., Iterable[None]]) -> Ragged:
-    """The rows of all parts, end to end. `map_` runs the copies."""
+def _compact(parts: list[Ragged], threads: int) -> Ragged:
+    """The rows of all parts, end to end."""
     if len(parts) == 1:
         return Ragged(parts[0].values, parts[0].offsets)
     offsets = offsets_of(np.concatenate([part.lengths for part in parts]))
@@ -280,11 +277,6 @@ def _compact(parts: list[Ragged], map_: Callable[..., Iterable[None]]) -> Ragged
         sizes = np.diff(places[runs], append=places[-1])
         copy_spans(part.buffer, starts[runs], values, places[runs], sizes)
 
-    list(map_(copy, parts, accumulate(map(len, parts), initial=0)))
+    rows = accumulate(map(len, parts), initial=0)
+    run_all([partial(copy, *pair) for pair in zip(parts, rows, strict=False)], threads)
     return Ragged(values, offsets)
-
-
-def usable_cpus() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1

@@ -29,9 +29,8 @@ class ByteTokenizer(Tokenizer):
         return _ids_of(np.frombuffer(utf8_of(text), np.uint8))
 
     def _encode(self, texts: Text, room: Room) -> Ragged:
-        rows = spaced(texts, filler=0, gap=max(sum(room), 1))
-        starts, lengths = rows.starts - room.before, rows.lengths + sum(room)
-        return Ragged.from_spans(_ids_of(rows.buffer), starts, lengths)
+        rows = spaced(texts, filler=0, gap=room.gap)
+        return room.within(_ids_of(rows.buffer), rows.starts, rows.lengths)
 
     def _decode(self, ids: list[int]) -> str:
         self._check_ids(ids)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 T = TypeVar("T")
 
@@ -33,3 +33,7 @@ class lazy(Generic[T]):
             if name not in vars(instance):
                 vars(instance)[name] = self._build(instance)
         return vars(instance)[name]
+
+    if TYPE_CHECKING:  # A value may also be assigned, as to any attribute.
+
+        def __set__(self, instance: Any, value: T) -> None: ...

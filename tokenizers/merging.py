@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 from collections.abc import Iterable, Mapping
 from itertools import repeat
+from typing import Any
 
 import numpy as np
 
@@ -15,8 +16,9 @@ from pipeline.tokenizers.lazy import lazy
 from pipeline.tokenizers.rows import ids_from_lists, longest_first, spaced
 from pipeline.tokenizers.trie import NO_ID, PieceTrie, in_parts, is_continuation
 
-# Merging in step scans a word once for each merge. Longer words take the heap.
-LONGEST_IN_STEP = 130
+# Merging in step scans a word once for each merge, so long words take the heap. Where there are
+# many, they share the cost of the rounds, and only still longer ones do.
+_LONG_WORD, _MANY_WORDS, _HUGE_WORD = 130, 100, 2048
 _NO_PAIR = 1 << 62
 _POSITION_BITS = 32
 
@@ -52,6 +54,12 @@ def merge_parts(
     return [part for part in parts if part]
 
 
+def _draws(keys: np.ndarray, turns: Any, lengths: np.ndarray) -> np.ndarray:
+    """Dropout's draw for a word's turn. Saved positions rely on long words mixing the other way."""
+    is_long = lengths > _LONG_WORD
+    return uniform(np.where(is_long, turns, keys), np.where(is_long, keys, turns))
+
+
 class Merger:
     """Merges many words at once. A character that is no piece gives the `byte_ids` of its bytes."""
 
@@ -74,7 +82,8 @@ class Merger:
         `dropout` is the chance of passing over a pair, and a key for each word.
         """
         order = longest_first(words.lengths)
-        long, short = np.split(order, [np.count_nonzero(words.lengths > LONGEST_IN_STEP)])
+        longs, huge = (np.count_nonzero(words.lengths > size) for size in (_LONG_WORD, _HUGE_WORD))
+        long, short = np.split(order, [huge if longs - huge >= _MANY_WORDS else longs])
 
         def merge_short(part: slice) -> Ragged:
             own = short[part]
@@ -87,7 +96,8 @@ class Merger:
             limit = np.inf if limits is None else limits[word]
             skips: Iterable[bool] = repeat(False)
             if dropout:
-                skips = uniform(np.arange(3 * len(text)), dropout[1][[word]]) < dropout[0]
+                turns = np.arange(3 * len(text), dtype=np.uint64)
+                skips = _draws(dropout[1][[word]], turns, words.lengths[[word]]) < dropout[0]
             merged.append(self._ids_of(merge_parts(list(text), self._lookups[0], limit, skips)))
         ids = Ragged.concatenate([ids_from_lists(merged), in_parts(words[short], merge_short)])
         places = np.empty_like(order)
@@ -101,7 +111,7 @@ class Merger:
         # The filler is a part that merges with nothing. Parts are known by their first byte.
         words = spaced(words, filler=0xFF, slack=1)
         data = words.buffer
-        matches = self._trie.matches(data, np.arange(len(data)))
+        matches = self._trie.matches(data)
         firsts = np.flatnonzero(~is_continuation(data))
         sizes, preceding = np.zeros(len(data), np.intp), np.zeros(len(data), np.intp)
         sizes[firsts[:-1]], preceding[firsts[1:]] = np.diff(firsts), firsts[:-1]
@@ -127,7 +137,8 @@ class Merger:
             merging = np.flatnonzero(goes_on)
             left = best.take(merging) & ((1 << _POSITION_BITS) - 1)
             if dropout:
-                is_skipped = uniform(dropout[1].take(merging), turn) < dropout[0]
+                keys = dropout[1].take(merging)
+                is_skipped = _draws(keys, np.uint64(turn), words.lengths.take(merging)) < dropout[0]
                 pairs[left[is_skipped]] = _NO_PAIR
                 left = left[~is_skipped]
             right = left + sizes.take(left)

@@ -18,6 +18,15 @@ class Room(NamedTuple):
     before: int = 0
     after: int = 0
 
+    @property
+    def gap(self) -> int:
+        """How many slots `within` needs before, between and after the rows."""
+        return max(sum(self), 1)
+
+    def within(self, buffer: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> Ragged:
+        """These spans, widened into the gaps around them."""
+        return Ragged.from_spans(buffer, starts - self.before, lengths + sum(self))
+
     def around(self, ids: Ragged) -> Ragged:
         """The same rows, with these slots added."""
         if not any(self):
@@ -93,6 +102,17 @@ def replace_rows(column: Ragged, rows: np.ndarray, replacements: Ragged) -> Ragg
 def join_rows(column: Ragged, borders: np.ndarray) -> Ragged:
     """Row i is the rows `borders[i]` up to `borders[i + 1]` of `column`, end to end."""
     return Ragged(column.values, column.offsets[borders])
+
+
+def cut_rows(rows: Bytes, positions: np.ndarray) -> tuple[Bytes, np.ndarray]:
+    """Cuts `spaced` rows at positions of their buffer. Gives the parts, and each row's borders."""
+    is_start = np.zeros(len(rows.buffer), bool)
+    is_start[positions] = is_start[rows.starts] = True
+    starts = np.flatnonzero(is_start)
+    borders = np.append(np.searchsorted(starts, rows.starts), len(starts))
+    ends = np.append(starts[1:], 0)
+    ends[borders[1:] - 1] = rows.starts + rows.lengths
+    return Bytes.from_spans(rows.buffer, starts, ends - starts), borders
 
 
 def drop_values(column: Ragged, places: np.ndarray) -> Ragged:

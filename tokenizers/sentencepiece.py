@@ -3,41 +3,39 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from contextlib import suppress
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from pipeline.columns import Bytes, Ragged, Text
-from pipeline.columns.spans import offsets_of
 from pipeline.errors import DataError
-from pipeline.tokenizers.base import Texts, Tokenizer, sample_of, usable_cpus, utf8_of
+from pipeline.tokenizers.base import Texts, Tokenizer, sample_of, utf8_of
 from pipeline.tokenizers.files import FilePath, digest
-from pipeline.tokenizers.lazy import WRITING, lazy
-from pipeline.tokenizers.rows import Room, ids_from_lists, replace_rows
+from pipeline.tokenizers.lazy import lazy
+from pipeline.tokenizers.rows import Room
+from pipeline.tokenizers.spm_library import SpmLibrary
 from pipeline.tokenizers.spm_model import BPE, UNIGRAM, SpmModel
 from pipeline.tokenizers.spm_search import Bpe, draw_paths, sample, search_of
 from pipeline.tokenizers.spm_words import SpmWords
+from pipeline.tokenizers.threads import default_threads, run_all
 from pipeline.tokenizers.unigram import Unigram
 
 # The library is quicker on a block of fewer bytes than this.
 _LEAST_FOR_CACHE = 1 << 16
-# Building the tables behind the cache costs about as much as encoding this many bytes a piece.
-_BYTES_A_PIECE = 20
-# An empty cache overtakes the library after about this many bytes. Documents take longer, since
-# the library is quicker on them and they have more near-ties.
-_BREAK_EVEN, _DOCUMENT_FACTOR, _DOCUMENT_BYTES = 3_000_000, 10, 2000
+# An empty cache overtakes the library after about this many bytes. With a unigram model documents
+# take longer, since the library is quicker on them and they have more near-ties.
+_BREAK_EVEN, _DOCUMENT_FACTOR, _DOCUMENT_BYTES = 4_000_000, 10, 2000
 # Text with spaces further apart than this is mostly in a script that does without them.
 _BYTES_A_SPACE = 48
-# Seconds to wait for tables that another thread is building.
-_PATIENCE = 0.06
+# The bytes of a model whose tables take long enough to be worth a thread.
+_LARGE_MODEL = 2 << 20
+# So few texts are measured sooner than sampled.
+_FEW_TEXTS = 512
 _MOST_NBEST = 512
 _PATHS_AT_ONCE = 4096
-# The binding's arguments for no sampling, no BOS or EOS and no reversing.
-_PLAINLY = (False, 0, 0.0, False, False, False)
+_LEAST_FOR_NBEST_THREAD = 2048  # The library lists paths at some 2 MB a second.
 
 
 class SentencePieceTokenizer(Tokenizer):
@@ -67,14 +65,14 @@ class SentencePieceTokenizer(Tokenizer):
             raise ValueError(f"alpha must be a number that is not negative, not {alpha}")
         self.nbest_size, self.alpha, self.seed = int(nbest_size), float(alpha), seed
         self.samples = nbest_size not in (0, 1)
-        is_content = isinstance(spm_model, bytes)
         self._content = spm_model if isinstance(spm_model, bytes) else Path(spm_model).read_bytes()
         try:
-            library = self._library
+            library = self._load().processor
         except (RuntimeError, ValueError, OSError) as error:
+            name = "spm_model" if isinstance(spm_model, bytes) else spm_model
             raise DataError(
-                f"{'spm_model' if is_content else spm_model!s}: not a SentencePiece model; give "
-                "the binary .model file, not the .vocab or tokenizer.json"
+                f"{name}: not a SentencePiece model; give the binary .model file, not the .vocab "
+                "or tokenizer.json"
             ) from error
         self.vocab_size = len(library)
         specials = library.pad_id(), library.bos_id(), library.eos_id(), library.unk_id()
@@ -87,33 +85,28 @@ class SentencePieceTokenizer(Tokenizer):
         self._target_sos_id, self._target_unk_id = target_sos_id, target_unk_id
         self._accept(**lingvo_params)
         self.pad_to_max_length = True  # Lingvo's pads whatever the parameter says.
-        self._bytes_seen, self._uses_cache = 0, False
+        self._bytes_listed = 0
         if self.samples:
             kind = self._model.kind
             if kind != UNIGRAM and (kind != BPE or self._model.has_unused):
                 raise ValueError("this model cannot sample; leave nbest_size at 0")
+            if kind == UNIGRAM and nbest_size > 1:
+                self._least_for_thread = _LEAST_FOR_NBEST_THREAD
 
     def encode(self, text: str) -> np.ndarray:
         if type(text) is not str or self.samples or len(text) >= _LEAST_FOR_CACHE:
             return super().encode(text)
         try:
-            return np.array(self._encode_to_buffer(text, *_PLAINLY))
+            return self._library.encode(text)
         except (TypeError, RuntimeError, UnicodeError):
             utf8_of(text)  # Names the cause.
             raise
 
     def encode_batch(self, texts: Texts) -> Ragged:
         if isinstance(texts, list) and not self.samples:
-            some, times = sample_of(texts)
-            has_words = len(some) < _BYTES_A_SPACE * (some.count(b" ") + 1)
-            size = times * len(some)
-            least = max(_BREAK_EVEN, 2.5 * _BYTES_A_PIECE * self.vocab_size)
-            least *= _DOCUMENT_FACTOR if size > _DOCUMENT_BYTES * len(texts) else 1
-            # A list may be the whole job, so it has to repay the cache nearly by itself.
-            if not (has_words and self._is_worth_caching(size, least, 4 * least)):
-                # The general way names the cause of any error.
-                with suppress(TypeError, RuntimeError, UnicodeError):
-                    return self._by_library(texts, usable_cpus())
+            with suppress(TypeError, RuntimeError, UnicodeError):  # The other way names the cause.
+                if not self._repays_cache(texts):
+                    return self._library.encode_list(texts, in_parallel=True)
         return super().encode_batch(texts)
 
     @property
@@ -121,39 +114,23 @@ class SentencePieceTokenizer(Tokenizer):
         return self._target_sos_id
 
     def _encode(self, texts: Text, room: Room) -> Ragged:
-        least = _BYTES_A_PIECE * self.vocab_size
-        is_worth = self._is_worth_caching(int(texts.lengths.sum()), least, least)
-        words = self._words_unless_busy() if is_worth else None
-        if words is None or not words.takes_block():
-            return room.around(self._by_library(Bytes.tolist(texts)))
-        ids, left = words.encode(texts, room)
-        if len(left):
-            ids = replace_rows(ids, left, room.around(self._by_library(Bytes.tolist(texts[left]))))
-        return ids
+        if texts.lengths.sum() >= _LEAST_FOR_CACHE and self._words:
+            return self._words.encode(texts, room)
+        return room.around(self._library.encode_list(Bytes.tolist(texts)))
 
-    def _is_worth_caching(self, size: int, at_once: float, in_all: float) -> bool:
-        """The cache starts once there are `at_once` bytes in one call, or `in_all` in all calls."""
-        if size < _LEAST_FOR_CACHE:
+    def _repays_cache(self, texts: list[Any]) -> bool:
+        """A list may be the whole job, so it has to repay an empty cache nearly by itself."""
+        if len(texts) < _FEW_TEXTS and sum(map(len, texts)) < _LEAST_FOR_CACHE:
             return False
-        self._bytes_seen += size
-        self._uses_cache |= size >= at_once or self._bytes_seen >= in_all
-        return self._uses_cache
-
-    def _words_unless_busy(self) -> SpmWords | None:
-        """While one thread builds the tables of a large model, the others use the library."""
-        if "_words" in vars(self):
-            return self._words
-        if not WRITING.acquire(timeout=_PATIENCE):
-            return None
-        try:
-            return self._words
-        finally:
-            WRITING.release()
-
-    def _by_library(self, texts: list[Any], threads: int = 1) -> Ragged:
-        rows = self._library.encode(texts, num_threads=threads)
-        offsets = offsets_of(np.fromiter(map(len, rows), np.int64, len(rows)))
-        return Ragged(np.frombuffer(bytearray().join(rows), np.int32), offsets)
+        some, times = sample_of(texts)
+        size = times * len(some)
+        if size < _LEAST_FOR_CACHE or len(some) > _BYTES_A_SPACE * (some.count(b" ") + 1):
+            return False
+        self._bytes_listed += size
+        progress = max(size, self._bytes_listed / 4) / _BREAK_EVEN
+        if progress >= 1 and size > _DOCUMENT_BYTES * len(texts) and self._model.kind == UNIGRAM:
+            progress /= _DOCUMENT_FACTOR
+        return progress >= 1 and self._words is not None
 
     def _sample(self, texts: Text, room: Room, keys: np.ndarray) -> Ragged:
         # The library's own samples differ from process to process, whatever its seed.
@@ -168,32 +145,25 @@ class SentencePieceTokenizer(Tokenizer):
         step = _PATHS_AT_ONCE // self.nbest_size
         for first in range(0, len(texts), step):
             part = slice(first, first + step)
-            best = [
-                self._library.nbest_encode(text, nbest_size=self.nbest_size, return_type=int)
-                for text in texts[part]
-            ]
-            paths = ids_from_lists(list(chain.from_iterable(best)))
-            counts = np.fromiter(map(len, best), np.int64, len(best))
+            paths, counts = self._library.best_paths(texts[part], self.nbest_size)
             drawn.append(draw_paths(self._model, paths, counts, keys[part], self.alpha))
         return Ragged.concatenate(drawn)
 
-    @lazy
-    def _library(self) -> Any:
-        from sentencepiece import SentencePieceProcessor
+    def _load(self) -> SpmLibrary:
+        """Loading a unigram model takes the library longer than building our own tables takes us,
+        and it does so without the GIL. So a second CPU gives those tables at no cost in time.
+        """
+        if len(self._content) >= _LARGE_MODEL and default_threads() > 1:
+            jobs = [lambda: SpmLibrary(self._content), self._build_unigram_tables]
+            self._library = run_all(jobs, threads=2)[0]
+        return self._library
 
-        library = SentencePieceProcessor(return_type="numpy")
-        library.load_from_serialized_proto(self._content)
-        return library
+    def _build_unigram_tables(self) -> Any:
+        return self._model.kind == UNIGRAM and self._search
 
     @lazy
-    def _encode_to_buffer(self) -> Callable[..., Any]:
-        """The library's Python wrapper adds a fifth to a sentence's time, so this goes round it."""
-        library = self._library
-        with suppress(AttributeError, TypeError):  # The binding is private, and may change.
-            encode = library._processor._EncodeAsBuffer
-            if bytes(encode("a test", *_PLAINLY)) == library.encode("a test").tobytes():
-                return encode
-        return lambda text, *_: library.encode(text)
+    def _library(self) -> SpmLibrary:
+        return SpmLibrary(self._content)
 
     @lazy
     def _model(self) -> SpmModel:
@@ -210,7 +180,7 @@ class SentencePieceTokenizer(Tokenizer):
 
     def _decode(self, ids: list[int]) -> str:
         self._check_ids(ids)
-        return self._library.decode(ids, return_type=str) if ids else ""
+        return self._library.processor.decode(ids, return_type=str) if ids else ""
 
     def _identity(self) -> dict[str, Any]:
         sampling = {"nbest_size": self.nbest_size, "alpha": self.alpha} if self.samples else {}

@@ -18,11 +18,12 @@ _NORMAL, _UNKNOWN, _USER_DEFINED, _UNUSED, _BYTE = 1, 2, 4, 5, 6
 # No rule of these normalisers reads across whitespace or NUL.
 _STANDARD_RULES = (b"nmt_nfkc", b"nfkc", b"nmt_nfkc_cf", b"nfkc_cf", b"identity")
 _UNKNOWN_PENALTY = np.float32(10)
+_FIXED_SIZES = {1: 8, 5: 4}  # Of protobuf fields, by wire type.
 _PIECE = np.dtype([("start", "i8"), ("length", "i8"), ("score", "f4"), ("type", "i4")])
 
 
 class SpmModel:
-    """The parts of a `ModelProto` that decide the ids. The library must have accepted it.
+    """The parts of a `ModelProto` that decide the ids. It is for the library to check the file.
 
     `pieces`, `ids`, `scores` and `is_symbol` describe the pieces that text can match. In them, and
     in text that went through `shorten`, a plain space stands for the three bytes of the mark.
@@ -136,9 +137,10 @@ def _field(message: bytes, position: int) -> tuple[int, Any, int]:
     tag, position = _varint(message, position)
     if tag & 7 == 0:
         return tag >> 3, *_varint(message, position)
-    size = {1: 8, 5: 4}.get(tag & 7)
-    if size is None:
+    if tag & 7 == 2:
         size, position = _varint(message, position)
+    else:
+        size = _FIXED_SIZES[tag & 7]
     return tag >> 3, message[position : position + size], position + size
 
 

@@ -11,6 +11,7 @@ from pipeline.columns.hashing import scramble, uniform
 from pipeline.columns.spans import offsets_of, span_indices
 from pipeline.tokenizers.merging import Merger
 from pipeline.tokenizers.rows import (
+    cut_rows,
     drop_values,
     join_rows,
     replace_rows,
@@ -40,7 +41,7 @@ class Bpe:
         matches = re.finditer(self._pattern, words.buffer.tobytes())
         found = [(*match.span(), self._symbols[match[0]]) for match in matches]
         starts, ends, symbols = np.array(found, np.int64).reshape(-1, 3).T
-        parts, borders = _cut(words, np.concatenate([starts, ends]))
+        parts, borders = cut_rows(words, np.concatenate([starts, ends]))
         if dropout:
             dropout = dropout[0], _keys_of_parts(dropout[1], borders)
         ids = self._merger.merge(parts, dropout=dropout)
@@ -60,7 +61,7 @@ def sample(
     """Draws from all ways to cut each row: by score for unigram, and by dropout for BPE."""
     rows = spaced(normalized, filler=0xFF)
     is_space = (rows.buffer == ord(" ")) & model.breaks_at_spaces
-    words, borders = _cut(rows, np.flatnonzero(is_space[1:] > is_space[:-1]) + 1)
+    words, borders = cut_rows(rows, np.flatnonzero(is_space[1:] > is_space[:-1]) + 1)
     keys = _keys_of_parts(keys, borders)
     if isinstance(search, Unigram):
         ids = search.sample(words, keys, alpha)
@@ -90,17 +91,6 @@ def merge_unknowns(ids: Ragged, unknown_id: int | None) -> Ragged:
     repeats = unknown[1:][np.diff(unknown) == 1]
     offsets = ids.offsets
     return drop_values(ids, repeats[offsets[np.searchsorted(offsets, repeats)] != repeats])
-
-
-def _cut(rows: Bytes, positions: np.ndarray) -> tuple[Bytes, np.ndarray]:
-    """Cuts `spaced` rows at positions of their buffer. Gives the parts, and each row's borders."""
-    is_start = np.zeros(len(rows.buffer), bool)
-    is_start[positions] = is_start[rows.starts] = True
-    starts = np.flatnonzero(is_start)
-    borders = np.append(np.searchsorted(starts, rows.starts), len(starts))
-    ends = np.append(starts[1:], 0)
-    ends[borders[1:] - 1] = rows.starts + rows.lengths
-    return Bytes.from_spans(rows.buffer, starts, ends - starts), borders
 
 
 def _keys_of_parts(keys: np.ndarray, borders: np.ndarray) -> np.ndarray:

@@ -7,14 +7,13 @@ tolerance: the largest such total that cannot change its ids.
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from pipeline.columns import Bytes, Ragged, Text
-from pipeline.columns.spans import span_indices
+from pipeline.columns.spans import copy_spans, span_indices
 from pipeline.tokenizers.cache import WordCache
-from pipeline.tokenizers.rows import Room, rows_ended_by, rows_holding, spaced
+from pipeline.tokenizers.rows import Room, replace_rows, rows_ended_by, rows_holding, spaced
+from pipeline.tokenizers.spm_library import SpmLibrary
 from pipeline.tokenizers.spm_model import MARK, WHITESPACE, SpmModel
 from pipeline.tokenizers.spm_search import Bpe, merge_unknowns
 from pipeline.tokenizers.trie import NO_ID
@@ -31,37 +30,58 @@ _LONG_WORD = 64
 _RESTART = 100_000
 # A row of more bytes is likely to pass that total and to have a near-tie after it.
 _HUGE_ROW = 40_000
-# When the cache serves less of a block than this, the next so many blocks do without it.
-_POOR_SHARE, _REST = 0.25, 15
+# The library encodes the rows of so few words sooner than they can be decided once more.
+_FEW_WORDS, _MOST_ROUNDS = 16, 4
+# What the cache costs, as a share of the library's time: for any text, and for new words.
+_LOOKUP_COST, _SEARCH_COST = 0.25, {Unigram: 1.6, Bpe: 1.0}
+# While it fills, the cache may lose as much time as the library takes for this many bytes.
+# Once it has, each byte that goes without it earns this share back, towards another try.
+_MOST_LOSS, _FORGIVEN = 1 << 20, 1 / 32
+
+
+class _TooManyNewWords(Exception):
+    """One block would cost more than the cache may lose."""
 
 
 class SpmWords:
-    """Encodes what it can of a block, for a model that `is_separable`."""
+    """Encodes blocks for a model that `is_separable`, and leaves some rows to the library."""
 
-    def __init__(self, model: SpmModel, search: Unigram | Bpe, library: Any) -> None:
+    def __init__(self, model: SpmModel, search: Unigram | Bpe, library: SpmLibrary) -> None:
         self._model, self._search, self._library = model, search, library
         self._cache = WordCache()
-        self._blocks_to_skip = 0
+        self._loss = 0.0  # Threads may lose each other's updates, which costs only time.
         self._worst_score = float(np.abs(model.score_of_id).max())
         plain = library.normalize(b"a a")
         self._separators = bytes(b for b in WHITESPACE if library.normalize(b"a%ca" % b) == plain)
 
-    def takes_block(self) -> bool:
-        """False for a while after text whose words did not recur."""
-        self._blocks_to_skip -= 1
-        return self._blocks_to_skip < 0
+    def encode(self, texts: Text, room: Room) -> Ragged:
+        size = int(texts.lengths.sum())
+        if self._loss < _MOST_LOSS:
+            try:
+                ids, left = self._through_cache(texts, room, size)
+            except _TooManyNewWords:
+                self._loss = _MOST_LOSS + _LOOKUP_COST * size
+            else:
+                if not len(left):
+                    return ids
+                rest = room.around(self._library.encode_list(Bytes.tolist(texts[left])))
+                return replace_rows(ids, left, rest)
+        self._loss -= _FORGIVEN * size
+        return room.around(self._library.encode_list(Bytes.tolist(texts)))
 
-    def encode(self, texts: Text, room: Room) -> tuple[Ragged, np.ndarray]:
+    def _through_cache(self, texts: Text, room: Room, size: int) -> tuple[Ragged, np.ndarray]:
         """The ids of each row, with room, and the rows for which they are not to be trusted."""
         is_left = (texts.lengths > _HUGE_ROW) & isinstance(self._search, Unigram)
         kept = Text.from_spans(texts.buffer, texts.starts, texts.lengths * ~is_left)
         words = split_words(kept, self._separators, keep_runs=self._model.keeps_whitespace)
         self._leave_long_words(words, texts.lengths, is_left)
-        new_bytes = 0
+        loss = (_LOOKUP_COST - 1) * size
 
         def encode_new(new: Bytes) -> tuple[Ragged, np.ndarray]:
-            nonlocal new_bytes
-            new_bytes = new.lengths.sum()
+            nonlocal loss
+            loss += _SEARCH_COST[type(self._search)] * int(new.lengths.sum())
+            if loss > _MOST_LOSS:
+                raise _TooManyNewWords
             return self._encode_words(new)
 
         word_ids, tolerances = self._cache.look_up(words.spans, encode_new)
@@ -81,8 +101,7 @@ class SpmWords:
             cached = Ragged.from_spans(shifted, offsets[doubtful], word_ids.lengths[doubtful])
             failed = self._decide_again(words.spans[doubtful], cached, tolerances, ids.starts[rows])
             is_left[rows[failed]] = True
-        if new_bytes + texts.lengths[is_left].sum() > (1 - _POOR_SHARE) * texts.lengths.sum():
-            self._blocks_to_skip = _REST
+        self._loss = max(self._loss + loss + int(texts.lengths[is_left].sum()), 0)
         return merge_unknowns(ids, self._model.unknown_id), np.flatnonzero(is_left)
 
     def _leave_long_words(self, words: Words, row_lengths: np.ndarray, is_left: np.ndarray) -> None:
@@ -132,33 +151,41 @@ class SpmWords:
     ) -> np.ndarray:
         """Corrects the ids of words where they lie in their rows. Says for which that failed."""
         assert isinstance(self._search, Unigram)
-        scores, ids, ends = self._model.score_of_id, cached.buffer, cached.starts + cached.lengths
-        totals = np.empty(len(ids), np.float32)
-        lasts = np.flatnonzero(np.diff(row_starts, append=-1))
-        for start, end in zip(row_starts[lasts].tolist(), ends[lasts].tolist(), strict=True):
-            np.add.accumulate(scores.take(ids[start:end]), out=totals[start:end])
-        before, after = totals[cached.starts - 1], totals[ends - 1]
-        failed = np.abs(before) > _RESTART - 4 * LONGEST_KEY * self._worst_score
-        unsafe = np.flatnonzero(
-            (tolerances < np.abs(before)) & ~np.isin(row_starts, row_starts[failed])
-        )
-        if len(unsafe):
-            decided = self._search.best(self._normalize(words[unsafe])[0], before[unsafe])[0]
-            for word in np.flatnonzero(_differ(decided, cached[unsafe])):
-                new, place = decided[word], unsafe[word]
-                total = np.add.accumulate(np.append(before[place], scores.take(new)))[-1]
-                # With the same total after it, the rest of the row was judged rightly.
-                if len(new) == cached.lengths[place] and total == after[place]:
-                    cached[place][:] = new
-                else:
-                    failed[place] = True
+        totals = np.abs(before := self._totals_before(cached, row_starts))
+        failed = totals > _RESTART - 4 * LONGEST_KEY * self._worst_score
+        unsafe = np.flatnonzero((tolerances < totals) & ~np.isin(row_starts, row_starts[failed]))
+        stale = unsafe
+        for _ in range(_MOST_ROUNDS if len(stale) else 0):
+            decided = self._search.best(self._normalize(words[stale])[0], before[stale])[0]
+            old = cached[stale]
+            failed[stale[decided.lengths != old.lengths]] = True
+            changed = _changed(old, decided)
+            new = decided[changed]
+            copy_spans(new.buffer, new.starts, old.buffer, old.starts[changed], new.lengths)
+            # Other ids may round to another total, and then the rest of the row is open again.
+            unsafe = unsafe[np.isin(row_starts[unsafe], row_starts[stale[changed]])]
+            now = self._totals_before(cached[unsafe], row_starts[unsafe])
+            stale, before[unsafe] = unsafe[now != before[unsafe]], now
+            if len(stale) <= _FEW_WORDS:
+                break
+        failed[stale] = True
         return failed
 
+    def _totals_before(self, words: Ragged, row_starts: np.ndarray) -> np.ndarray:
+        """The library's running total where each word starts. None is the first of its row."""
+        scores, ids = self._model.score_of_id, words.buffer
+        totals = np.empty(len(ids), np.float32)
+        lasts = np.flatnonzero(np.diff(row_starts, append=-1))
+        for start, end in zip(
+            row_starts[lasts].tolist(), words.starts[lasts].tolist(), strict=True
+        ):
+            np.add.accumulate(scores.take(ids[start:end], mode="wrap"), out=totals[start:end])
+        return totals[words.starts - 1]
 
-def _differ(rows: Ragged, others: Ragged) -> np.ndarray:
-    differ = rows.lengths != others.lengths
-    alike = np.flatnonzero(~differ)
+
+def _changed(rows: Ragged, others: Ragged) -> np.ndarray:
+    """The rows that have other values in `others`, but as many."""
+    alike = np.flatnonzero(rows.lengths == others.lengths)
     rows, others = rows[alike], others[alike]
     unequal = np.flatnonzero(rows.values != others.values)
-    differ[alike[np.searchsorted(rows.offsets, unequal, "right") - 1]] = True
-    return differ
+    return alike[np.unique(np.searchsorted(rows.offsets, unequal, "right") - 1)]

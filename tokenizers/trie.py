@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 
 from pipeline.columns import Bytes, Ragged
 from pipeline.columns.spans import offsets_of
-from pipeline.tokenizers.rows import drop_values, longest_first, slices_of_size
+from pipeline.tokenizers.rows import longest_first, slices_of_size
 
 #: In a table of ids for bytes: this byte gives no id.
 NO_ID = -1
-# Node 0 is where failed walks end. No walk from there finds a child, so slots 0 to 255 are unused.
+# Node 0 stands for none. It is the base of every leaf, so slots 0 to 255 are unused.
 _ROOT = 256
 # A table of matches takes four bytes for each byte of text and each length of piece.
 _PART_BYTES = 1 << 18
@@ -23,13 +22,10 @@ class PieceTrie:
     """A byte trie in flat arrays: the child of node n for byte b, if any, is `bases[n] + b`.
 
     Matches are numbers: 0 for none, 1 + b for a byte b that no piece covers, and from 257 on the
-    pieces, shortest first. With `backward`, pieces are matched from their last byte.
+    pieces, shortest first.
     """
 
-    def __init__(
-        self, pieces: Bytes, ids: np.ndarray, byte_ids: np.ndarray, *, backward: bool = False
-    ) -> None:
-        self._step = -1 if backward else 1
+    def __init__(self, pieces: Bytes, ids: np.ndarray, byte_ids: np.ndarray) -> None:
         self._order = longest_first(pieces.lengths)[::-1]
         pieces = pieces[self._order]
         self.lengths = np.concatenate([[0], np.ones(256, np.int64), pieces.lengths])
@@ -42,79 +38,90 @@ class PieceTrie:
 
     def _build(self, pieces: Bytes) -> None:
         # Level by level, each node gets the slots from its lowest child byte to its highest.
-        positions = pieces.starts + (pieces.lengths - 1) * (self._step < 0)
+        positions = pieces.starts
         nodes = np.zeros(len(pieces), np.intp)  # Counted within the level.
         slots = np.array([_ROOT])
         size, done = _ROOT + 1, 0
-        levels: list[tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, int]] = []
+        levels: list[tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]] = []
+        ends = [slots[:0]]
         while done < len(pieces):
             depth = len(levels)
-            labels = pieces.buffer.take(positions + depth * self._step).astype(np.intp)
+            labels = pieces.buffer[depth:].take(positions).astype(np.intp)
             lowest, highest = np.full(len(slots), 255), np.full(len(slots), 0)
             np.minimum.at(lowest, nodes, labels)
             np.maximum.at(highest, nodes, labels)
             borders = offsets_of(np.maximum(highest - lowest + 1, 0))
             bases = borders[:-1] - lowest
             places = bases.take(nodes) + labels
-            is_used = np.zeros(borders[-1], bool)
-            is_used[places] = True
+            parents = np.full(borders[-1], -1, np.int32)
+            parents[places] = nodes
+            used = np.flatnonzero(parents >= 0)
+            levels.append((slots, bases + size, used + size, slots.take(parents.take(used))))
             ended = int(np.searchsorted(pieces.lengths, depth + 1, "right")) - done
-            levels.append((slots, bases + size, places + size, slots.take(nodes), ended))
-            slots = np.flatnonzero(is_used) + size
-            nodes = np.cumsum(is_used, dtype=np.int32).take(places[ended:]) - np.intp(1)
-            positions = positions[ended:]
-            size, done = size + borders[-1], done + ended
-        self._bases, self._parents = (
-            np.zeros(size + 256, np.int32),
-            np.full(size + 256, -1, np.int32),
-        )
-        self._numbers = np.zeros(size + 256, np.int32)
-        number = 257
-        for slots, bases, children, parents, ended in levels:
+            ends.append(places[:ended] + size)
+            parents[used] = np.arange(len(used))  # Now each child's count within its level.
+            nodes, positions = parents.take(places[ended:]).astype(np.intp), positions[ended:]
+            slots, size, done = used + size, size + borders[-1], done + ended
+        self._bases, self._parents, self._numbers = np.zeros((3, size + 256), np.int32)
+        for slots, bases, children, parents in levels:
             self._bases[slots], self._parents[children] = bases, parents
-            self._numbers[children[:ended]] = np.arange(number, number + ended)
-            number += ended
-        self._first_nodes = self._children(np.full(256, _ROOT), np.arange(256))
-        singles = self._numbers.take(self._first_nodes)
-        self._first_numbers = np.where(singles, singles, np.arange(1, 257, dtype=np.int32))
+        self._numbers[np.concatenate(ends)] = np.arange(257, 257 + len(pieces))
+
+        # Most walks are short, so tables take their first two steps. Entry 256 * b + a is for ab.
+        firsts = self._children(np.full(256, _ROOT), np.arange(256))
+        singles = self._numbers.take(firsts)
+        self._singles = np.where(singles, singles, np.arange(1, 257, dtype=np.int32))
+        self._pairs = self._children(firsts, np.arange(256)[:, None]).reshape(-1)
 
     def _children(self, nodes: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        slots = np.add(self._bases[nodes], labels, dtype=np.intp)
-        slots *= self._parents[slots] == nodes
-        return slots
+        slots = self._bases[nodes] + labels
+        return np.where((self._parents[slots] == nodes) & (nodes != 0), slots, 0)
 
-    def walk(self, data: np.ndarray, positions: np.ndarray) -> Iterator[tuple[Any, np.ndarray]]:
-        """For each length from 1, an index into `positions`, and the matches that start (or end)
-        at those. No other position has a match that long.
+    def singles(self, data: np.ndarray) -> np.ndarray:
+        """The match of each byte by itself, which is never 0."""
+        return self._singles.take(data, mode="wrap")
+
+    def walk(self, data: np.ndarray, starts: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """For each length from 2, the `starts` at which some piece begins with so many bytes of
+        the text, and the matches there. `data` must end with two bytes that no piece has.
         """
-        labels = data[positions].astype(np.intp)
-        nodes = self._first_nodes[labels]
-        walkers: np.ndarray | slice = slice(None)
-        yield walkers, self._first_numbers[labels]
-        depth = 1
-        while alive := np.count_nonzero(is_alive := nodes != 0):
-            if alive < 0.6 * len(nodes):  # Until then, dead walkers cost less than removing them.
-                kept = is_alive.nonzero()[0]
-                walkers = kept if isinstance(walkers, slice) else walkers[kept]
-                nodes, positions = nodes[kept], positions[kept]
-            nodes = self._children(nodes, data.take(positions + depth * self._step, mode="clip"))
-            yield walkers, self._numbers[nodes]
-            depth += 1
+        pairs = np.ndarray(len(data) - 1, "<u2", data, strides=(1,))
+        slots = self._pairs.take(pairs.take(starts), mode="wrap")
+        is_alive, depth = slots != 0, 2
+        while len(alive := is_alive.nonzero()[0]):
+            nodes, starts = slots.take(alive, mode="wrap"), starts.take(alive, mode="wrap")
+            yield starts, self._numbers.take(nodes, mode="wrap")
+            labels = data[depth:].take(starts, mode="wrap")
+            slots = (self._bases.take(nodes, mode="wrap") + labels).astype(np.intp)
+            is_alive, depth = self._parents.take(slots, mode="wrap") == nodes, depth + 1
 
-    def matches(self, data: np.ndarray, positions: np.ndarray) -> np.ndarray:
-        """Entry [n - 1, i] is the match of n bytes at `positions[i]`."""
-        levels = list(self.walk(data, positions))
-        table = np.zeros((len(levels), len(positions)), np.int32)
-        for row, (walkers, numbers) in zip(table, levels, strict=True):
-            row[walkers] = numbers
+    def matches(self, data: np.ndarray) -> np.ndarray:
+        """Entry [n - 1, i] is the match of n bytes at i. The last row is all 0."""
+        levels = list(self.walk(data, np.flatnonzero(~is_continuation(data[:-1]))))
+        table = np.zeros((len(levels) + 2, len(data)), np.int32)
+        table[0] = self.singles(data)
+        for row, (starts, numbers) in zip(table[1:], levels, strict=False):
+            row[starts] = numbers
         return table
+
+    def seams(self, words: Bytes) -> np.ndarray:
+        """The places within words that no piece crosses. `words` are spaced with 0xFF and slack."""
+        data = words.buffer
+        starts = np.flatnonzero(~is_continuation(data[:-1]))
+        reach = np.zeros(len(data), np.int32)
+        for length, (places, numbers) in enumerate(self.walk(data, starts), 2):
+            places = places[numbers != 0]
+            reach[places] = places + length
+        seams = starts[1:][np.maximum.accumulate(reach.take(starts[:-1])) <= starts[1:]]
+        return seams[data.take(seams) != 0xFF]
 
     def collect(self, chosen: np.ndarray, words: Bytes) -> Ragged:
         """The ids of words that lie in order, given a match or 0 for each byte of their buffer."""
         places = np.flatnonzero(chosen != 0)
-        offsets = np.append(np.searchsorted(places, words.starts), len(places))
-        ids = Ragged(self.ids.take(chosen.take(places)), offsets)
-        return drop_values(ids, np.flatnonzero(ids.values == NO_ID))
+        ids = self.ids.take(chosen.take(places))
+        if not (has_id := ids != NO_ID).all():
+            places, ids = places[has_id], ids[has_id]
+        return Ragged(ids, np.append(np.searchsorted(places, words.starts), len(places)))
 
 
 def in_parts(words: Bytes, encode: Callable[[slice], Ragged]) -> Ragged:

@@ -8,19 +8,21 @@ import numpy as np
 
 from pipeline.columns import Bytes, Ragged
 from pipeline.columns.hashing import uniform
-from pipeline.columns.spans import offsets_of
-from pipeline.tokenizers.rows import longest_first, spaced
-from pipeline.tokenizers.trie import PieceTrie, in_parts
+from pipeline.columns.spans import offsets_of, span_indices
+from pipeline.tokenizers.rows import cut_rows, join_rows, longest_first, spaced
+from pipeline.tokenizers.trie import PieceTrie, in_parts, is_continuation
 
 # The low bits of a float32 that can carry the length of a piece, which is under 8,000 bytes.
 _LENGTH_BITS = np.uint32(0x1FFF)
 # Stands for no piece. Unlike infinity, it can be subtracted from itself.
 _IMPOSSIBLE = -1e30
 _NO_RUNNER_UP = np.float32(1e9).view(np.uint32)
+# Each column of a lattice takes as long as finding the seams in some 1,000 bytes.
+_BYTES_A_COLUMN = 1000
 
 
 class Unigram:
-    """Searches all words in step, a byte at a time, with the library's float32 arithmetic."""
+    """Searches all words in step, a character at a time, with the library's float32 arithmetic."""
 
     def __init__(
         self,
@@ -30,11 +32,12 @@ class Unigram:
         byte_ids: np.ndarray,
         byte_scores: np.ndarray,
     ) -> None:
-        self._trie = trie = PieceTrie(pieces, ids, byte_ids, backward=True)
+        self._trie = trie = PieceTrie(pieces, ids, byte_ids)
         self._scores = trie.by_number(scores, byte_scores, _IMPOSSIBLE).astype(np.float32)
-        lead = pieces.buffer.take(pieces.starts)
-        is_character = pieces.lengths == np.searchsorted([0, 0xC0, 0xE0, 0xF0], lead, "right")
-        self._is_character = trie.by_number(is_character, np.zeros(256), 0).astype(bool)
+        # A match lies in the row of the lattice for its number of characters, less one.
+        characters = offsets_of(~is_continuation(pieces.buffer))
+        counts = characters[pieces.starts + pieces.lengths] - characters[pieces.starts]
+        self._rows = trie.by_number(counts - 1, np.zeros(256), 0).astype(np.intp)
 
     def best(self, words: Bytes, totals: np.ndarray) -> tuple[Ragged, np.ndarray]:
         """The best ids of each word after text that scored `totals`, and their margins.
@@ -44,7 +47,7 @@ class Unigram:
         margins = np.empty(len(words), np.float32)
 
         def encode(part: slice) -> Ragged:
-            lattice = _Lattice(self._trie, words[part])
+            lattice = _Lattice(self._trie, self._rows, words[part])
             gaps = np.empty(lattice.size, np.uint32)
             # Among equal scores the longest piece wins, as it does in the library.
             codes = _LENGTH_BITS - np.arange(lattice.depth, dtype=np.uint32)[:, None]
@@ -71,49 +74,86 @@ class Unigram:
     def sample(self, words: Bytes, keys: np.ndarray, alpha: float) -> Ragged:
         """Draws ids for each word, with odds in proportion to exp(alpha * score)."""
         scores = np.where(self._scores > _IMPOSSIBLE / 2, self._scores * float(alpha), _IMPOSSIBLE)
+        scores = scores.astype(np.float64)
 
         def encode(part: slice) -> Ragged:
-            lattice = _Lattice(self._trie, words[part])
-            # A known character of several bytes must not be drawn as an unknown one.
-            lattice.matches[0, self._is_character.take(lattice.matches[1:4]).any(axis=0)] = 0
-            draws = uniform(keys[part].take(lattice.order).take(lattice.words), lattice.columns)
-
-            def choose(candidates: np.ndarray, cells: slice) -> tuple[np.ndarray, np.ndarray]:
-                best = np.maximum.reduce(candidates)
-                odds = np.exp(np.maximum(candidates - best, -80).astype(np.float32))
-                odds *= candidates > _IMPOSSIBLE / 2
-                for level in range(1, len(odds)):
-                    odds[level] += odds[level - 1]
-                choices = np.add.reduce(odds[:-1] <= draws[cells] * odds[-1], dtype=np.uint16)
-                return best + np.log(np.maximum(odds[-1], 1)), choices
-
-            lattice.forward(scores.astype(np.float64), np.zeros(len(lattice.order)), choose)
-            return lattice.backward()[0]
+            own = words[part]
+            if own.lengths.max(initial=0) * _BYTES_A_COLUMN < own.lengths.sum():
+                return self._draw(own, keys[part], np.zeros(len(own), np.int64), scores)
+            # Every path breaks at a seam, so the text between seams can be drawn side by side.
+            own = spaced(own, filler=0xFF, slack=1)
+            parts, borders = cut_rows(own, self._trie.seams(own))
+            counts = np.diff(borders)
+            shifts = parts.starts - np.repeat(own.starts, counts)
+            return join_rows(
+                self._draw(parts, np.repeat(keys[part], counts), shifts, scores), borders
+            )
 
         return in_parts(words, encode)
 
+    def _draw(
+        self, words: Bytes, keys: np.ndarray, shifts: np.ndarray, scores: np.ndarray
+    ) -> Ragged:
+        """A choice is drawn from its word's key and the place of its last byte, plus a shift."""
+        lattice = _Lattice(self._trie, self._rows, words)
+        owners = lattice.order.take(lattice.words)
+        draws = uniform(keys.take(owners), lattice.last_bytes + shifts.take(owners))
+
+        def choose(candidates: np.ndarray, cells: slice) -> tuple[np.ndarray, np.ndarray]:
+            best = np.maximum.reduce(candidates)
+            odds = np.exp(np.maximum(candidates - best, -80).astype(np.float32))
+            odds *= candidates > _IMPOSSIBLE / 2
+            for level in range(1, len(odds)):
+                odds[level] += odds[level - 1]
+            choices = np.add.reduce(odds[:-1] <= draws[cells] * odds[-1], dtype=np.uint16)
+            return best + np.log(np.maximum(odds[-1], 1)), choices
+
+        lattice.forward(scores, np.zeros(len(words)), choose)
+        return lattice.backward()[0]
+
 
 class _Lattice:
-    """The pieces that end at each byte of some words.
+    """The pieces that end at each character of some words.
 
-    Its cells are the first bytes of all words, then the second bytes, and so on. The longest
-    word comes first, so the words that reach any column are the first so many.
+    Its cells are the first characters of all words, then the second characters, and so on. The
+    longest word comes first, so the words that reach any column are the first so many.
     """
 
-    def __init__(self, trie: PieceTrie, words: Bytes) -> None:
-        self._trie, self._words = trie, spaced(words, filler=0xFF)
-        self.order = longest_first(words.lengths)
-        self._starts, self._lengths = self._words.starts[self.order], words.lengths[self.order]
-        heights = len(words) - np.cumsum(np.bincount(words.lengths))[:-1]
+    def __init__(self, trie: PieceTrie, rows: np.ndarray, words: Bytes) -> None:
+        self._trie, self._words = trie, spaced(words, filler=0xFF, slack=1)
+        data = self._words.buffer
+        characters = np.flatnonzero(~is_continuation(data[:-1]))
+        fillers = np.flatnonzero(data.take(characters) == 0xFF)
+        lengths = np.diff(fillers) - 1
+        self.order = longest_first(lengths)
+        self._lengths = lengths.take(self.order)
+        heights = len(words) - np.cumsum(np.bincount(lengths))[:-1]
         self._borders = offsets_of(heights)
         self.size = int(self._borders[-1])
-        self.columns = np.repeat(np.arange(len(heights)), heights)
-        self.words = np.arange(self.size) - self._borders.take(self.columns)
-        self.matches = trie.matches(
-            self._words.buffer, self._starts.take(self.words) + self.columns
-        )
-        self.depth = len(self.matches)
+        self.words = span_indices(0, heights)
+        own = fillers.take(self.order).take(self.words)
+        own += np.repeat(np.arange(len(heights)), heights)
+        self._starts, self._ends = characters[1:].take(own), characters[2:].take(own)
+
+        # A piece that is not valid UTF-8 may end within a character. It goes to a spare cell.
+        cell_before = np.full(len(data), self.size)
+        cell_before[self._ends] = np.arange(self.size)
+        found = []
+        for length, (starts, numbers) in enumerate(trie.walk(data, characters), 2):
+            whole = (numbers != 0).nonzero()[0]
+            cells, numbers = cell_before[length:].take(starts.take(whole)), numbers.take(whole)
+            found.append((rows.take(numbers), cells, numbers))
+        self.depth = 1 + max((int(levels.max(initial=0)) for levels, *_ in found), default=0)
+        self._matches = np.zeros((self.depth, self.size + 1), np.int32)
+        self._matches[0, :-1] = trie.singles(data.take(self._starts))
+        for levels, cells, numbers in found:
+            self._matches.reshape(-1)[levels * (self.size + 1) + cells] = numbers
         self._choices = np.empty(self.size, np.intp)
+
+    @property
+    def last_bytes(self) -> np.ndarray:
+        """For each cell, where in its word the last byte of its character lies."""
+        return self._ends - 1 - self._words.starts.take(self.order).take(self.words)
 
     def forward(
         self,
@@ -129,7 +169,7 @@ class _Lattice:
         borders = self._borders.tolist()
         for column, cells in enumerate(map(slice, borders, borders[1:])):
             height, depth = cells.stop - cells.start, min(column + 1, self.depth)
-            candidates = scores.take(self.matches[:depth, cells], mode="wrap")
+            candidates = scores.take(self._matches[:depth, cells], mode="wrap")
             candidates += recent[top : top + depth, :height]
             if top == 0:
                 top = len(recent) - depth
@@ -145,14 +185,17 @@ class _Lattice:
         while len(words):
             steps.append(self._borders.take(columns) + words)
             columns -= self._choices.take(steps[-1]) + 1
-            going = columns >= 0
-            words, columns = words[going], columns[going]
+            going = (columns >= 0).nonzero()[0]
+            words, columns = words.take(going), columns.take(going)
         cells = np.concatenate(steps)
-        owners = self.words.take(cells)
-        chosen = np.zeros(len(self._words.buffer), np.int32)
-        places = self._starts.take(owners) + self.columns.take(cells)
-        chosen[places] = self.matches.take(self._choices.take(cells) * self.size + cells)
+        data = self._words.buffer
+        chosen = np.zeros(len(data), np.int32)
+        numbers = self._matches.take(self._choices.take(cells) * (self.size + 1) + cells)
+        chosen[self._starts.take(cells)] = numbers
+        unknown = cells[numbers <= 256]  # Each byte of these characters is a match of its own.
+        spelled = span_indices(self._starts[unknown], self._ends[unknown] - self._starts[unknown])
+        chosen[spelled] = self._trie.singles(data.take(spelled))
         least = np.full(len(self.order), _NO_RUNNER_UP)
         if values is not None:
-            np.minimum.at(least, self.order.take(owners), values.take(cells))
+            np.minimum.at(least, self.order.take(self.words.take(cells)), values.take(cells))
         return self._trie.collect(chosen, self._words), least

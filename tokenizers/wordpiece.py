@@ -109,9 +109,11 @@ class WordPieceTokenizer(WordTokenizer):
 
     def _cut_words(self, words: Bytes) -> Ragged:
         """Takes the longest piece off every word, round by round."""
-        words = spaced(words, filler=ord(" "))
+        words = spaced(words, filler=ord(" "), slack=1)
         data, starts, ends = words.buffer, words.starts - 1, words.starts + words.lengths
-        longest = np.maximum.reduce(self._trie.matches(data, np.arange(len(data))))
+        longest = self._trie.singles(data)
+        for places, numbers in self._trie.walk(data, np.flatnonzero(~is_continuation(data[:-1]))):
+            longest[places] = np.maximum(longest.take(places), numbers)
         is_unknown = words.lengths > _LONGEST_WORD
         if is_unknown.any():
             characters = np.cumsum(~is_continuation(data))

@@ -67,14 +67,13 @@ def split_words(texts: Bytes, separators: bytes, *, keep_runs: bool = False) -> 
         cuts = cuts[keep]
     borders = np.zeros(len(rows) + 1, np.int64)
     borders[1:] = np.searchsorted(cuts, row_ends)
-    starts = cuts[:-1] + 1
-    lengths = cuts[1:] - starts
-    is_kept = lengths != 0
-    if np.count_nonzero(is_kept) < 0.9 * len(lengths):  # As in indented text.
+    starts, ends = cuts[:-1] + 1, cuts[1:]
+    is_kept = starts != ends
+    if np.count_nonzero(is_kept) < 0.9 * len(starts):  # As in indented text.
         is_kept[borders[1:] - 1] = True
         kept = np.flatnonzero(is_kept)
-        starts, lengths, borders = starts[kept], lengths[kept], np.searchsorted(kept, borders)
-    return Words(Bytes.from_spans(rows.buffer, starts, lengths), borders)
+        starts, ends, borders = starts.take(kept), ends.take(kept), np.searchsorted(kept, borders)
+    return Words(Bytes.from_spans(rows.buffer, starts, ends - starts), borders)
 
 
 def _is_any_of(data: np.ndarray, values: bytes) -> np.ndarray:

@@ -72,9 +72,9 @@ def bert_vocab(tmp_path_factory, testdata):
 @pytest.fixture
 def always_cache(monkeypatch):
     """Sends even the smallest block the vectorised way."""
-    for name in ("_LEAST_FOR_CACHE", "_BYTES_A_PIECE", "_BREAK_EVEN"):
-        monkeypatch.setattr(our_sentencepiece, name, 0)
+    monkeypatch.setattr(our_sentencepiece, "_LEAST_FOR_CACHE", 0)
+    monkeypatch.setattr(our_sentencepiece, "_BREAK_EVEN", 1e-9)
     monkeypatch.setattr(our_sentencepiece, "_BYTES_A_SPACE", 1 << 40)
-    monkeypatch.setattr(spm_words, "_REST", 0)
+    monkeypatch.setattr(spm_words, "_MOST_LOSS", 1 << 60)
     for kind in (WordTokenizer, WordPieceTokenizer):
         monkeypatch.setattr(kind, "_least_for_cache", 0)

@@ -57,7 +57,8 @@ def test_layout_of_the_block_does_not_matter(make):
 def test_threads_and_parts_change_nothing(make, sample_texts, monkeypatch):
     expected = make().encode_batch(sample_texts).tolist()
     monkeypatch.setattr(base, "_PART_BYTES", 4000)
-    monkeypatch.setattr(base, "usable_cpus", lambda: 4)
+    monkeypatch.setattr(base.Tokenizer, "_least_for_thread", 250)
+    monkeypatch.setenv("PIPELINE_THREADS", "4")
     ids = make().encode_batch(iter(sample_texts))
     assert ids.tolist() == expected
     assert ids.values.flags.writeable

@@ -62,7 +62,7 @@ def test_near_ties_fall_as_in_the_library(train, sample_texts, always_cache, mon
     assert ours.encode_batch(texts).tolist() == expected
     with_specials = ours.encode_column(Text.from_rows(texts), bos=True, eos=True)
     assert with_specials.tolist() == [[1, *ids, 2] for ids in expected]
-    left_to_library = ours._words.encode(Text.from_rows(texts[300:-1]), Room())[1]
+    left_to_library = ours._words._through_cache(Text.from_rows(texts[300:-1]), Room(), 0)[1]
     assert len(left_to_library) < 15
 
 
@@ -81,14 +81,26 @@ def test_which_models_go_through_the_cache(train, options, expected):
     assert SpmModel(train(**options)).is_separable is expected
 
 
-def test_words_that_never_recur_are_left_to_the_library(train, sample_texts):
+@pytest.mark.parametrize("most_loss", [10_000, 150_000])
+def test_words_that_never_recur_are_left_to_the_library(
+    train, sample_texts, monkeypatch, most_loss
+):
+    monkeypatch.setattr(spm_words, "_MOST_LOSS", most_loss)
     ours, library = both(train())
-    chance = np.random.default_rng(0)
-    noise = [" ".join(map(str, row)) for row in chance.integers(10**9, size=(1000, 10))]
-    for texts, is_taken in [(sample_texts * 4, True), (noise, False)]:
-        assert ours.encode_column(Text.from_rows(texts)).tolist() == library.encode(texts)
-        assert ours._words.takes_block() is is_taken
-    assert any(ours._words.takes_block() for _ in range(spm_words._REST))
+    tries, through_cache = [], ours._words._through_cache
+    ours._words._through_cache = lambda *block: (tries.append(1), through_cache(*block))[1]
+
+    def tries_on(blocks):
+        tries.clear()
+        for texts in blocks:
+            assert ours.encode_column(Text.from_rows(texts)).tolist() == library.encode(texts)
+        return len(tries)
+
+    numbers = np.random.default_rng(0).integers(10**9, size=(8, 800, 10))
+    assert tries_on([sample_texts * 4] * 3) == 3
+    assert tries_on([[" ".join(map(str, row)) for row in block] for block in numbers]) < 4
+    monkeypatch.setattr(spm_words, "_FORGIVEN", 1)
+    assert tries_on([sample_texts * 4] * 6) > 3
 
 
 def test_normalisation_rule_across_a_space(train, tmp_path, always_cache):
