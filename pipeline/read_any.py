@@ -3,8 +3,6 @@
 import os
 import re
 from collections.abc import Sequence
-from contextlib import closing
-from dataclasses import replace
 from pathlib import PurePath
 from statistics import median_high
 from typing import Any
@@ -12,10 +10,10 @@ from typing import Any
 from pipeline import readers
 from pipeline.dataset import Dataset
 from pipeline.engine.checks import one_of
+from pipeline.sources.bad_records import shown
 from pipeline.sources.files import Files, Patterns
-from pipeline.sources.headers import Head, TableOptions
-from pipeline.sources.line_blocks import first_lines
 from pipeline.sources.streams import MAX_RECORD_BYTES, compression_of
+from pipeline.sources.table_head import Head, Row, TableOptions, first_head
 
 FORMATS = ("text", "tsv", "csv", "jsonl", "parquet", "parallel")
 
@@ -29,6 +27,7 @@ _EXTENSIONS = {
     ".parquet": "parquet",
     ".pq": "parquet",
 }
+_TELLING_ROWS = 10
 _USUAL_NAMES = {"src", "tgt", "source", "target", "text", "sentence", "label", "id", "input"}
 
 
@@ -96,13 +95,13 @@ def _default_names(count: int) -> list[str]:
 
 
 def _read_tsv(files: Files, columns: Sequence[str] | None, options: dict[str, Any]) -> Dataset:
-    paths, file = [file.path for file in files], next((f for f in files if f.size), files[0])
-    table = TableOptions(None, options.get("separator", "\t"), False, None)
+    paths, header = [file.path for file in files], options.get("header")
+    separator, skipped = options.get("separator", "\t"), options.get("skip_lines", 0)
     limit = options.get("max_record_bytes", MAX_RECORD_BYTES)
-    with closing(first_lines(file, options["encoding"], limit)) as lines:
-        head = Head(file.path, lines, replace(table, skip_lines=options.get("skip_lines", 0)))
-    rows, header = [row.fields for row in head.rows], options.get("header")
-    if not rows or header or (header is None and _starts_with_header(rows)):
+    table = TableOptions(None, separator, False, None, skipped)
+    head = first_head(files, table, options["encoding"], limit)
+    rows = [row.fields for row in head.rows]
+    if not rows or header or (header is None and _starts_with_header(head, bool(columns))):
         return readers.read_tsv(paths, columns, **options)
     names = _default_names(median_high(map(len, rows)))
     if len(names) == 1 and "separator" not in options:
@@ -113,14 +112,29 @@ def _read_tsv(files: Files, columns: Sequence[str] | None, options: dict[str, An
     return table_rows.select(columns) if columns else table_rows
 
 
-def _starts_with_header(rows: list[list[str]]) -> bool:
-    """Names are single words: usual ones, or lower-case ones above fields of another sort."""
+def _starts_with_header(head: Head, has_columns: bool) -> bool:
+    """Names are single words: usual ones, or lower-case ones above fields of another sort.
 
-    def all_match(pattern: str, row: list[str]) -> bool:
-        return all(re.fullmatch(f'"?({pattern})?"?', field.strip()) for field in row)
+    Other single words could as well be a short record, and then the user has to say.
+    """
 
-    first = [field.strip(' "').lower() for field in rows[0]]
-    if all_match(r"[^\W\d][\w.#-]*", rows[0]) and not _USUAL_NAMES.isdisjoint(first):
-        return True
-    unlike = [not all_match(r"[^\W\d][\w-]*", row) for row in rows[1:]]
-    return len(first) > 1 and all_match(r"[a-z_][a-z\d_]*", rows[0]) and any(unlike) and all(unlike)
+    def all_match(pattern: str, row: Row) -> bool:
+        return all(re.fullmatch(f'"?({pattern})?"?', field.strip()) for field in row.fields)
+
+    first, *rest = head.rows
+    if not all_match(r"[^\W\d][\w.#-]*", first):
+        return False
+    words = [field.strip(' "').lower() for field in first.fields]
+    are_words = [all_match(r"[^\W\d][\w-]*", row) for row in rest]
+    is_unlike = len(words) > 1 and bool(rest) and not any(are_words)
+    if not _USUAL_NAMES.isdisjoint(words):
+        is_header, is_open = True, all(are_words) and not _USUAL_NAMES.issuperset(words)
+    else:
+        is_header = is_unlike and all_match(r"[a-z_][a-z\d_]*", first)
+        is_open = is_unlike and not is_header and all(words)
+    if is_open and len(rest) >= _TELLING_ROWS and not has_columns:
+        raise head.fault(
+            first.line,
+            f"{shown(first.fields)} may be a header or a record. Pass header=True or header=False",
+        )
+    return is_header

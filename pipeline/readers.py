@@ -1,8 +1,6 @@
 """The functions that start a dataset. Each imports its parser, to keep `import pipeline` quick."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import closing
-from dataclasses import replace
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +16,7 @@ from pipeline.sources.files import Files, Patterns
 from pipeline.sources.streams import MAX_RECORD_BYTES
 
 if TYPE_CHECKING:
-    from pipeline.sources.headers import TableOptions
+    from pipeline.sources.table_head import TableOptions
 
 Names = Sequence[str] | str | None
 Dtypes = Mapping[str, Any] | None
@@ -37,8 +35,8 @@ def read_text(
     decompressed. With `bad_records="skip"`, records that cannot be read are left out and counted
     in `stats`. A record of more than `max_record_bytes` is always an error.
     """
+    from pipeline.sources.line_format import PlainText
     from pipeline.sources.lines import read_lines
-    from pipeline.sources.text import PlainText
 
     reading = _reading(encoding, max_record_bytes, bad_records)
     return Dataset(read_lines(Files.find(files), PlainText(), *reading))
@@ -115,7 +113,8 @@ def read_jsonl(
     anything else. `dtypes` overrides them, as in `{"ids": "int32", "note": object}`; only an
     `object` column may be null or absent. Other options are as in `read_text`.
     """
-    from pipeline.sources.jsonl import JsonLines, column_types, sample_records
+    from pipeline.sources.json_types import column_types, sample_records
+    from pipeline.sources.jsonl import JsonLines
     from pipeline.sources.line_blocks import first_lines
     from pipeline.sources.lines import read_lines
 
@@ -162,7 +161,7 @@ def read_parquet(
     Strings, bytes, numbers and lists of numbers become columns of those, in which a null is a bad
     record. Other types, and columns that `dtypes` makes `object`, hold Python objects.
     """
-    from pipeline.sources.arrow import Parquet
+    from pipeline.sources.parquet import Parquet
 
     types = _dtypes(dtypes, objects=True)
     return Dataset(Parquet(Files.find(files), _names(columns), types, skips_bad(bad_records)))
@@ -175,7 +174,8 @@ def from_arrow(
 
     Whatever else exports an Arrow stream works too, such as a pandas or Polars data frame.
     """
-    from pipeline.sources.arrow import ArrowTable, chosen_names, table_and_rows
+    from pipeline.sources.arrow import ArrowTable, table_and_rows
+    from pipeline.sources.arrow_columns import chosen_names
 
     table, rows = table_and_rows(table)
     types = _dtypes(dtypes, objects=True)
@@ -210,20 +210,16 @@ def _read_table(
     reading: tuple[str, int, bool],
 ) -> Dataset:
     from pipeline.sources.delimited import Delimited
-    from pipeline.sources.headers import Head
-    from pipeline.sources.line_blocks import first_lines
     from pipeline.sources.lines import read_lines
+    from pipeline.sources.table_head import first_head
+    from pipeline.sources.table_layout import layout_of
 
-    def first_head() -> Head:
-        for file in files:
-            with closing(first_lines(file, *reading[:2])) as lines:
-                if (head := Head(file.path, lines, options)).rows:
-                    break
-        return head
-
-    if options.quoted is None and options.header is not False and first_head().is_saved_quoted():
-        options = replace(options, quoted=True)
-    names, types = options.columns or first_head().layout()[0].names, _dtypes(dtypes)
+    encoding, limit, _ = reading
+    might_be_quoted = options.quoted is None and options.header is not False
+    if might_be_quoted and first_head(files, options, encoding, limit).is_saved_quoted():
+        options = options._replace(quoted=True)
+    names = options.columns or layout_of(first_head(files, options, encoding, limit)).names
+    types = _dtypes(dtypes)
     if names:
         _check_typed(types, names)
     numbers = {name: types[name] for name in names if types.get(name, "str") != "str"}
@@ -238,7 +234,7 @@ def _table_options(
     skip_lines: int,
     extra_fields: bool,
 ) -> "TableOptions":
-    from pipeline.sources.headers import TableOptions
+    from pipeline.sources.table_head import TableOptions
 
     for name, value in (("quoted", quoted), ("header", header)):
         if not (value is None or isinstance(value, bool)):

@@ -1,5 +1,6 @@
 """Examples that are already in memory."""
 
+from abc import abstractmethod
 from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -16,8 +17,38 @@ from pipeline.engine.values import Column, bytes_per_row, kind_of, spec_of
 from pipeline.sources.base import Piece, SeekableSource, chunk_size
 
 
+class ChunkedRows(SeekableSource):
+    """A chunk is a range of rows. A row's `PLACE` is its number."""
+
+    @property
+    @abstractmethod
+    def num_rows(self) -> int: ...
+
+    @abstractmethod
+    def rows_in(self, size: int) -> int:
+        """How many rows make about `size` bytes."""
+
+    @cached_property
+    def chunk_rows(self) -> int:
+        return chunk_size(self.num_rows, 1, max(1, min(128, self.rows_in(32 << 10))))
+
+    @property
+    def num_chunks(self) -> int:
+        return -(-self.num_rows // self.chunk_rows)
+
+    def count_rows(self, chunks: range) -> int | None:
+        missing = -self.num_rows % self.chunk_rows if self.num_chunks - 1 in chunks else 0
+        return len(chunks) * self.chunk_rows - missing
+
+    def rows_and_keys(self, chunks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        starts = chunks * self.chunk_rows
+        sizes = np.minimum(self.chunk_rows, self.num_rows - starts)
+        rows = span_indices(starts, sizes)
+        return rows, make_keys(np.repeat(chunks, sizes), rows)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
-class Arrays(SeekableSource):
+class Arrays(ChunkedRows):
     name = "from_arrays"
     columns: Mapping[str, Column] = field(repr=False)
 
@@ -27,8 +58,12 @@ class Arrays(SeekableSource):
             raise ValueError(f"from_arrays needs columns of one length, and was given {lengths}")
 
     @property
-    def length(self) -> int:
+    def num_rows(self) -> int:
         return len(next(iter(self.columns.values())))
+
+    @property
+    def length(self) -> int:
+        return self.num_rows
 
     @property
     def kinds(self) -> Kinds:
@@ -39,15 +74,8 @@ class Arrays(SeekableSource):
         sizes = map(bytes_per_row, self.columns.values())
         return sum(int(np.broadcast_to(size, self.length).sum()) for size in sizes)
 
-    @cached_property
-    def _chunk_rows(self) -> int:
-        return chunk_size(
-            self.length, 1, max(1, min(128, (32 << 10) * self.length // max(1, self._bytes)))
-        )
-
-    @property
-    def num_chunks(self) -> int:
-        return -(-self.length // self._chunk_rows)
+    def rows_in(self, size: int) -> int:
+        return size * self.length // max(1, self._bytes)
 
     @property
     def chunks_per_block(self) -> int:
@@ -59,12 +87,9 @@ class Arrays(SeekableSource):
         return {"columns": specs, "length": self.length, "bytes": self._bytes}
 
     def read(self, chunks: np.ndarray) -> Piece:
-        starts = chunks * self._chunk_rows
-        sizes = np.minimum(self._chunk_rows, self.length - starts)
-        rows = span_indices(starts, sizes)
+        rows, keys = self.rows_and_keys(chunks)
         index = slice(rows[0], rows[-1] + 1) if (np.diff(chunks) == 1).all() else rows
-        columns = self._columns_at(index)
-        return Piece(Columns(columns, make_keys(np.repeat(chunks, sizes), rows)))
+        return Piece(Columns(self._columns_at(index), keys))
 
     def _columns_at(self, index: Any) -> dict[str, Column]:
         # A function that changes a nested object in place must not change later passes.
@@ -74,11 +99,7 @@ class Arrays(SeekableSource):
     def slice(self, start: int, stop: int) -> Columns:
         rows = np.arange(start, stop)
         columns = self._columns_at(np.s_[start:stop])
-        return Columns(columns, make_keys(rows // self._chunk_rows, rows))
-
-    def count_rows(self, chunks: range) -> int:
-        missing = -self.length % self._chunk_rows if self.num_chunks - 1 in chunks else 0
-        return len(chunks) * self._chunk_rows - missing
+        return Columns(columns, make_keys(rows // self.chunk_rows, rows))
 
     def locate(self, key: np.ndarray) -> str:
         return f"from_arrays, example {key[PLACE]}"

@@ -9,7 +9,8 @@ from pipeline.columns import Bytes, Ragged, Text
 from pipeline.engine.block import Counts
 from pipeline.engine.table import Columns, Index
 from pipeline.engine.values import Column, Kind, object_column
-from pipeline.sources.bad_records import BadLine, parse_good_rows
+from pipeline.errors import DataError
+from pipeline.sources.bad_records import BadRows, parse_good_rows
 from pipeline.sources.base import Piece
 from pipeline.sources.line_blocks import invalid_utf8_rows
 
@@ -50,6 +51,21 @@ def kind_of_type(type: Any, dtype: str | None) -> Kind:
     if (types.is_list(type) or types.is_large_list(type)) and _is_dense(type.value_type):
         return "sequence"
     return "fixed" if _is_dense(type) else "object"
+
+
+def chosen_names(
+    place: str, present: list[str], names: tuple[str, ...] | None, dtypes: Mapping[str, str]
+) -> tuple[str, ...]:
+    chosen = names or tuple(present)
+    for name in (*chosen, *dtypes):
+        if present.count(name) != 1 or name not in chosen:
+            choices = present if name in chosen else list(chosen)
+            raise DataError(f"{place}: there is not one column {name!r} among {choices}")
+    return chosen
+
+
+def joined_batches(batches: list[Any]) -> Any:
+    return batches[0] if len(batches) == 1 else import_arrow().concat_batches(batches)
 
 
 def column_kinds(schema: Any, names: tuple[str, ...], dtypes: Mapping[str, str]) -> dict[str, Kind]:
@@ -103,12 +119,20 @@ def _column(name: str, array: Any, dtype: str | None) -> Column:
         return Ragged(values, offsets - offsets[0])
     data = np.frombuffer(array.buffers()[2] or b"", np.uint8)[offsets[0] : offsets[-1]]
     column = (Text if kind == "text" else Bytes)(data, offsets - offsets[0])
-    if kind == "text":
-        try:
-            array.validate(full=True)
-        except import_arrow().ArrowInvalid:
-            _check(name, np.array(invalid_utf8_rows(column)), "is not valid UTF-8")
+    if kind == "text" and not _is_utf8(column):
+        _check(name, np.array(invalid_utf8_rows(column)), "is not valid UTF-8")
     return column
+
+
+def _is_utf8(column: Bytes) -> bool:
+    """Checks the rows as one string, which is quicker, and that none starts inside a character."""
+    pa, data = import_arrow(), column.buffer
+    buffers = [None, pa.py_buffer(np.array([0, len(data)], np.int64)), pa.py_buffer(data)]
+    try:
+        pa.Array.from_buffers(pa.large_string(), 1, buffers).validate(full=True)
+    except pa.ArrowInvalid:
+        return False
+    return not (data.take(column.starts[column.lengths > 0]) >> 6 == 0b10).any()
 
 
 _NULL = (
@@ -119,7 +143,7 @@ _NULL = (
 
 def _check(name: str, bad: np.ndarray, cause: str) -> None:
     if len(bad):
-        raise BadLine(bad, f"{name!r} {cause.format(name=name)}")
+        raise BadRows(bad, f"{name!r} {cause.format(name=name)}")
 
 
 def _nulls(array: Any) -> np.ndarray:

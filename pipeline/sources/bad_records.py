@@ -11,7 +11,7 @@ from pipeline.errors import DataError
 from pipeline.sources.base import Piece
 
 
-class BadLine(Exception):
+class BadRows(Exception):
     """A parser's complaint about a row that it was given, or about several.
 
     `cause` is that of the first. Naming all the rows that fail a check makes skipping them quick.
@@ -36,13 +36,13 @@ def parse_good_rows(
     skip: bool,
     counts: Counts,
 ) -> Piece:
-    """Calls `parse` with fewer rows each time that it raises `BadLine`."""
+    """Calls `parse` with fewer rows each time that it raises `BadRows`."""
     rows, end, cause = np.arange(len(keys)), len(keys), None
     while True:
         try:
             table, own = parse(slice(None) if len(rows) == len(keys) else rows)
             break
-        except BadLine as bad:
+        except BadRows as bad:
             if skip and bad.skippable:
                 rows = np.delete(rows, bad.rows)
             else:

@@ -4,19 +4,20 @@ from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pipeline.columns.hashing import permutation, scramble
-from pipeline.engine.block import NO_COUNTS, Counts, Step, Steps, add_counts
+from pipeline.engine.block import BLOCK_BYTES, NO_COUNTS, Counts, Step, Steps, add_counts
 from pipeline.engine.stage import Request, Stage
 from pipeline.engine.table import SALT, Columns
 
 _STRATA = 4096
 INTERLEAVED_STREAMS = 16
+# On less, a parser's many NumPy calls spend more time handing over the GIL than working.
+_JOINED_BYTES, _JOINED_PIECES = 7 * BLOCK_BYTES // 4, 32
 
 
 class Piece(NamedTuple):
@@ -27,12 +28,40 @@ class Piece(NamedTuple):
     error: Exception | None = None  # Raised after these examples, which came before it.
 
 
+Parser = Callable[[], Piece]
+
+
+class Joinable:
+    """A parser that may take over the part of the next, if that has the same `parse` and `shared`.
+
+    `size` is about the bytes of the part.
+    """
+
+    def __init__(
+        self, parse: Callable[[Any, list[Any]], Piece], shared: Any, part: Any, size: int
+    ) -> None:
+        self._parse, self._shared, self._parts, self._size = parse, shared, [part], size
+
+    def __call__(self) -> Piece:
+        return self._parse(self._shared, self._parts)
+
+    @property
+    def has_room(self) -> bool:
+        return self._size < _JOINED_BYTES and len(self._parts) < _JOINED_PIECES
+
+    def take_over(self, other: Parser) -> bool:
+        mine = self._parse, self._shared
+        if not isinstance(other, Joinable) or (other._parse, other._shared) != mine:
+            return False
+        self._parts, self._size = self._parts + other._parts, self._size + other._size
+        return True
+
+
 def chunk_size(total: int, least: int, most: int) -> int:
     """Small enough that even a small shuffle window holds many chunks."""
     return min(max(total // 2048, least), most)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Source(Stage):
     @property
     @abstractmethod
@@ -81,7 +110,6 @@ class Source(Stage):
             raise piece.error
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class SeekableSource(Source):
     """Its state is the number of chunks read."""
 
@@ -108,12 +136,11 @@ class SeekableSource(Source):
             yield from self.deliver(piece, request, done)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class SequentialSource(Source):
     """Its state is the number of chunks opened, and the pieces read from those still open."""
 
     @abstractmethod
-    def stream(self, chunk: int) -> Generator[Callable[[], Piece], None, None]:
+    def stream(self, chunk: int) -> Generator[Parser, None, None]:
         """The chunk's pieces, cut at places that depend on the data alone.
 
         Each comes as a function that parses it, on any thread. Resuming skips them uncalled.
@@ -122,17 +149,17 @@ class SequentialSource(Source):
     def steps(self, request: Request, state: Any) -> Steps:
         with closing(self._interleave(request, *(state or (0, ())))) as parsers:
             for piece, after in request.workers.map(
-                lambda item: (item[0](), item[1]), parsers, self.name
+                lambda item: (item[0](), item[1]), _joined(parsers), self.name
             ):
                 yield from self.deliver(piece, request, after)
 
     def _interleave(
         self, request: Request, opened: int, progress: Any
-    ) -> Generator[tuple[Callable[[], Piece], Any], None, None]:
+    ) -> Generator[tuple[Parser, Any], None, None]:
         width = 1 if request.shuffle_seed is None else INTERLEAVED_STREAMS
         waiting = (int(chunk) for order in self.chunk_order(request, opened) for chunk in order)
         turns = deque((chunk, read) for chunk, read in progress)
-        streams: dict[int, Generator[Callable[[], Piece], None, None]] = {}
+        streams: dict[int, Generator[Parser, None, None]] = {}
         try:
             while True:
                 for chunk in islice(waiting, width - len(turns)):
@@ -153,3 +180,25 @@ class SequentialSource(Source):
         finally:
             for stream in streams.values():
                 stream.close()
+
+
+def _joined(parsers: Iterator[tuple[Parser, Any]]) -> Iterator[tuple[Parser, Any]]:
+    """Makes blocks of neighbouring pieces. Each parser comes with the state after it."""
+    held: Joinable | None = None
+    state = None
+    try:
+        for parser, after in parsers:
+            if held and held.take_over(parser):
+                parser = held
+            elif held:
+                yield held, state
+            held = parser if isinstance(parser, Joinable) and parser.has_room else None
+            state = after
+            if not held:
+                yield parser, state
+    except Exception:
+        if held:
+            yield held, state  # The rows before an error come out before it.
+        raise
+    if held:
+        yield held, state

@@ -1,7 +1,6 @@
 """Seekable sources whose chunks are numbered through their files."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
 from operator import itemgetter
@@ -16,7 +15,6 @@ from pipeline.sources.base import SeekableSource, chunk_size
 from pipeline.sources.files import File, Files
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class ChunkedFiles(SeekableSource):
     """A part is a file, or files that are read side by side.
 
@@ -24,7 +22,7 @@ class ChunkedFiles(SeekableSource):
     in a range of `chunk_bytes`.
     """
 
-    files: Files
+    files: Files  # A field of each subclass.
 
     @cached_property
     def total_bytes(self) -> int:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -12,21 +12,21 @@ import numpy as np
 from pipeline.columns import Bytes, Text
 from pipeline.engine.block import Counts
 from pipeline.engine.stage import Kinds
-from pipeline.engine.table import Columns
+from pipeline.engine.table import Columns, Index
 from pipeline.engine.values import Column
-from pipeline.sources.bad_records import BadLine, shown
-from pipeline.sources.headers import (
+from pipeline.sources.bad_records import BadRows, shown
+from pipeline.sources.fields import QUOTE, SPACE, Dialect, Marks, unescaped
+from pipeline.sources.line_blocks import CR_ONLY, end_of_lines, lines_of
+from pipeline.sources.line_format import LineFormat, Records
+from pipeline.sources.numbers import parse_numbers
+from pipeline.sources.table_head import (
     SEPARATORS,
     Head,
-    Layout,
     TableOptions,
     starts_with_plain_records,
     wrong_separator,
 )
-from pipeline.sources.line_blocks import CR_ONLY
-from pipeline.sources.lines import LineFormat
-from pipeline.sources.numbers import parse_numbers
-from pipeline.sources.quotes import QUOTE, SPACE, Quotes, find_quotes, without
+from pipeline.sources.table_layout import Layout, layout_with
 
 
 @dataclass(frozen=True, repr=False)
@@ -38,14 +38,14 @@ class Delimited(LineFormat):
     layout: Layout = field(default=Layout((), (), 0, 0, "\t"))  # Set by `for_file`.
 
     @property
-    def name(self) -> str:  # type: ignore[override]
+    def name(self) -> str:
         return self.reader
 
     def __repr__(self) -> str:
         return repr(list(self.columns))
 
     def identity(self) -> dict[str, Any]:
-        return {**asdict(self.options), "names": self.columns, "dtypes": dict(self.dtypes)}
+        return {**self.options._asdict(), "names": self.columns, "dtypes": dict(self.dtypes)}
 
     @property
     def kinds(self) -> Kinds | None:
@@ -53,10 +53,8 @@ class Delimited(LineFormat):
 
     def for_file(self, path: str, head: Iterator[bytes]) -> tuple[Delimited, int]:
         top = Head(path, head, self.options)
-        layout, start = top.layout()
-        if layout.names != self.columns:
-            layout = top.layout_like(layout, self.columns)
-        return replace(self, layout=layout), start
+        layout = layout_with(self.columns, top)
+        return replace(self, layout=layout), top.rows[0].end if layout.has_header else top.start
 
     def for_start(self, start: bytes) -> Delimited | None:
         return self._plain if starts_with_plain_records(start, self.options) else None
@@ -66,35 +64,42 @@ class Delimited(LineFormat):
         return replace(self, layout=Layout.in_order(self.columns, self.options.separator or ""))
 
     @property
-    def record_ends(self) -> Callable[[bytes, np.ndarray], np.ndarray] | None:
-        return self._unquoted_breaks if self.options.quoted else None
+    def spans_lines(self) -> bool:
+        return bool(self.options.quoted)
 
-    def _unquoted_breaks(self, data: bytes, breaks: np.ndarray) -> np.ndarray:
-        return self._quotes(np.frombuffer(data, np.uint8, breaks[-1] + 1)).outside(breaks)
+    @property
+    def _dialect(self) -> Dialect:
+        return Dialect(ord(self.layout.separator), self.spans_lines, self.layout.padded)
 
-    def _quotes(self, buffer: np.ndarray) -> Quotes:
-        return find_quotes(buffer, ord(self.layout.separator), self.layout.padded)
+    def end_of_records(self, data: bytearray) -> int:
+        return self._dialect.end_of_records(data) if self.spans_lines else end_of_lines(data)
 
-    def parse(self, lines: Text, keys: np.ndarray) -> tuple[Columns, Counts]:
-        layout, buffer = self.layout, lines.buffer
-        marks = np.flatnonzero(buffer == ord(layout.separator))
-        quotes = self._quotes(buffer) if self.options.quoted else None
-        if quotes is not None:
-            self._check_quotes(lines, quotes)
-            marks = quotes.outside(marks)
-        first, widths = _marks_in(lines, marks)
+    def records(self, buffer: np.ndarray) -> Records:
+        marks = self._dialect.scan(buffer)
+        lines, numbers = lines_of(buffer, marks.ends.take(marks.last_fields)), None
+        if len(marks.quoted_breaks):
+            numbers = np.arange(len(lines)) + np.searchsorted(marks.quoted_breaks, lines.starts)
+        return Records(lines, partial(self._parse, lines, marks), numbers)
+
+    def _parse(
+        self, every_line: Text, marks: Marks, chosen: Index, keys: np.ndarray
+    ) -> tuple[Columns, Counts]:
+        lines, borders = every_line[chosen], np.concatenate([[0], marks.last_fields + 1])
+        first = borders[:-1][chosen]  # Each line's first field.
+        widths = borders[1:][chosen] - first
+        if len(marks.closed_early):
+            _check_quotes(lines, marks.closed_early)
         blank = self._blank(lines, widths)
         rows = np.flatnonzero(~blank)
         if len(rows) < len(lines):
             lines, keys, first, widths = lines[rows], keys[rows], first[rows], widths[rows]
-        marks = np.append(marks, len(buffer))
         try:
-            self._check_widths(lines, marks, first, widths)
-            fields = self._fields(lines, marks, first, quotes)
+            self._check_widths(lines, marks.ends, first, widths)
+            fields = self._fields(lines, marks, first)
             columns: dict[str, Column] = dict(fields)
             for name, dtype in self.dtypes.items():
                 columns[name] = parse_numbers(name, fields[name], np.dtype(dtype))
-        except BadLine as bad:
+        except BadRows as bad:
             bad.rows = rows[bad.rows]
             raise
         return Columns(columns, keys), {"filtered/blank_line": len(blank) - len(rows)}
@@ -107,35 +112,22 @@ class Delimited(LineFormat):
             blank[alone] = [line.isspace() for line in Bytes.tolist(lines[alone])]
         return blank
 
-    def _check_quotes(self, lines: Text, quotes: Quotes) -> None:
-        places = quotes.closed_early(lines.buffer, ord(self.layout.separator))
-        if not len(places) or not len(bad := np.flatnonzero(_marks_in(lines, places)[1] > 1)):
-            return
-        # A stray quote may have swallowed the lines after it, so that is never skipped.
-        one_line = [b"\n" not in record for record in Bytes.tolist(lines[bad])]
-        raise BadLine(
-            bad[one_line] if one_line[0] else bad[0],
-            "text follows a closing quote. Quotes inside a quoted field must be doubled; if the"
-            " fields are not quoted, use read_tsv with quoted=False",
-            skippable=one_line[0],
-        )
-
     def _check_widths(
-        self, lines: Text, marks: np.ndarray, first: np.ndarray, widths: np.ndarray
+        self, lines: Text, ends: np.ndarray, first: np.ndarray, widths: np.ndarray
     ) -> None:
         layout = self.layout
         wrong = widths < layout.used
         if not self.options.extra_fields:
             wrong |= widths > layout.width
             if len(rows := np.flatnonzero((widths > layout.used) & ~wrong)):
-                starts = marks[first[rows] + layout.used - 1] if layout.used else lines.starts[rows]
+                starts = ends[first[rows] + layout.used - 1] if layout.used else lines.starts[rows]
                 sizes = (lines.starts + lines.lengths)[rows] - starts
                 filled = np.flatnonzero(sizes != widths[rows] - layout.used)
                 empty = (layout.separator + ' "' * bool(self.options.quoted)).encode()
                 rests = Bytes.from_spans(lines.buffer, starts[filled], sizes[filled])
                 wrong[rows[filled]] = [bool(rest.strip(empty)) for rest in rests]
         if len(bad := np.flatnonzero(wrong)):
-            raise BadLine(bad, self._width_fault(lines[bad[0]], int(widths[bad[0]])))
+            raise BadRows(bad, self._width_fault(lines[bad[0]], int(widths[bad[0]])))
 
     def _width_fault(self, line: str, width: int) -> str:
         layout, quoted = self.layout, self.options.quoted
@@ -159,43 +151,35 @@ class Delimited(LineFormat):
         fields = f"{width} {kind}-separated field{'s' * (width != 1)}"
         return f"{fields}, but {wanted}: {shown(line)}. {advice}"
 
-    def _fields(
-        self, lines: Text, marks: np.ndarray, first: np.ndarray, quotes: Quotes | None
-    ) -> dict[str, Text]:
-        escapes = quotes.escapes() if quotes is not None else marks[:0]
-        unescaped = without(lines.buffer, escapes) if len(escapes) else lines.buffer
+    def _fields(self, lines: Text, marks: Marks, first: np.ndarray) -> dict[str, Text]:
+        text, shifts = (
+            unescaped(lines.buffer, marks) if len(marks.escapes) else (lines.buffer, None)
+        )
         fields = {}
         for name, place in zip(self.columns, self.layout.places, strict=True):
-            starts, stops = self._span(lines, marks, first, place)
-            if len(escapes):
-                starts = starts - np.searchsorted(escapes, starts)
-                stops = stops - np.searchsorted(escapes, stops)
-            fields[name] = Text.from_spans(unescaped, starts, stops - starts)
+            index = first + place
+            starts = marks.ends.take(index - 1) + 1 if place else lines.starts
+            stops = np.minimum(marks.ends.take(index), lines.starts + lines.lengths)
+            if place and self.layout.padded:
+                starts += (lines.buffer.take(starts) == SPACE) & (starts < stops)
+            if self.options.quoted:
+                is_quoted = lines.buffer.take(starts) == QUOTE
+                starts, stops = starts + is_quoted, stops - is_quoted
+            if shifts is not None:
+                starts, stops = starts - shifts.take(index), stops - shifts[1:].take(index)
+            fields[name] = Text.from_spans(text, starts, stops - starts)
         return fields
 
-    def _span(
-        self, lines: Text, marks: np.ndarray, first: np.ndarray, place: int
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Where each line's field at `place` starts and stops, inside its quotes."""
-        starts = marks[first + place - 1] + 1 if place else lines.starts
-        stops = np.minimum(marks[first + place], lines.starts + lines.lengths)
-        if place and self.layout.padded:
-            starts += (lines.buffer[starts] == SPACE) & (starts < stops)
-        if self.options.quoted:
-            is_quoted = lines.buffer[starts] == QUOTE
-            starts, stops = starts + is_quoted, stops - is_quoted
-        return starts, stops
 
-
-def _marks_in(lines: Text, marks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The index of each line's first mark, and the number of fields that its marks make."""
-    ends, count = lines.starts + lines.lengths, len(lines)
-    each = len(marks) // max(count, 1)
-    if (  # Checking a guess costs less than searching.
-        0 < each * count == len(marks)
-        and (marks[::each] >= lines.starts).all()
-        and (marks[each - 1 :: each] < ends).all()
-    ):
-        return np.arange(0, len(marks), each), np.full(count, each + 1)
-    first = np.searchsorted(marks, lines.starts)
-    return first, np.searchsorted(marks, ends) - first + 1
+def _check_quotes(lines: Text, closed_early: np.ndarray) -> None:
+    before, through = np.searchsorted(closed_early, [lines.starts, lines.starts + lines.lengths])
+    if not len(bad := np.flatnonzero(through > before)):
+        return
+    # A stray quote may have swallowed the lines after it, so that is never skipped.
+    one_line = [b"\n" not in record for record in Bytes.tolist(lines[bad])]
+    raise BadRows(
+        bad[one_line] if one_line[0] else bad[0],
+        "text follows a closing quote. Quotes inside a quoted field must be doubled; if the"
+        " fields are not quoted, use read_tsv with quoted=False",
+        skippable=one_line[0],
+    )

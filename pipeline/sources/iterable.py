@@ -15,7 +15,7 @@ from pipeline.engine.table import EMPTY, PLACE, Columns, make_keys
 from pipeline.engine.values import Column, as_column, kind_of, object_column, spec_of
 from pipeline.errors import DataError
 from pipeline.sources.bad_records import shown
-from pipeline.sources.base import Piece, SequentialSource
+from pipeline.sources.base import Parser, Piece, SequentialSource
 
 _PIECE_ROWS = 256  # Few enough that a slow generator's first example comes soon.
 _MUTABLE = frozenset([np.ndarray, list, dict, bytearray])
@@ -35,7 +35,7 @@ class FromIterable(SequentialSource):
     def locate(self, key: np.ndarray) -> str:
         return f"from_iterable, example {key[PLACE]}"
 
-    def stream(self, chunk: int) -> Generator[Callable[[], Piece], None, None]:
+    def stream(self, chunk: int) -> Generator[Parser, None, None]:
         examples = iter(self.factory())
         try:
             model, done = None, 0

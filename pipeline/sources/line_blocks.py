@@ -11,7 +11,7 @@ import numpy as np
 
 from pipeline.columns import Bytes, Text
 from pipeline.errors import DataError
-from pipeline.sources.bad_records import BadLine
+from pipeline.sources.bad_records import BadRows
 from pipeline.sources.files import File
 from pipeline.sources.streams import Stream, is_utf8, open_utf8
 
@@ -33,20 +33,22 @@ _OTHER_MARKS = sum(_OTHER_FILES, ())
 
 
 class LineBlock(NamedTuple):
-    data: bytes
-    breaks: np.ndarray  # The LF that ends each record. The last is the last byte.
-    numbers: np.ndarray  # The line on which each record starts, from 0.
+    buffer: np.ndarray  # Whole records. The last byte is an LF.
+    line: int  # That on which the first starts, from 0.
 
 
-def line_breaks(data: bytes | memoryview) -> np.ndarray:
-    return np.flatnonzero(np.frombuffer(data, np.uint8) == LF)
+def lines_of(buffer: np.ndarray, breaks: np.ndarray | None = None) -> Text:
+    """The lines without their LF or CRLF, as spans. Their encoding is not checked yet.
 
-
-def lines_of(data: bytes | memoryview, breaks: np.ndarray) -> Text:
-    """The lines without their LF or CRLF, as spans. Their encoding is not checked yet."""
-    buffer = np.frombuffer(data, np.uint8)
+    `breaks` are the LFs that end them, by default all.
+    """
+    breaks = np.flatnonzero(buffer == LF) if breaks is None else breaks
     starts = np.concatenate([[0], breaks + 1])[:-1]
     return Text.from_spans(buffer, starts, breaks - (buffer[breaks - 1] == CR) - starts)
+
+
+def end_of_lines(data: bytearray) -> int:
+    return data.rfind(b"\n") + 1
 
 
 def too_long(limit: int) -> str:
@@ -60,17 +62,17 @@ def other_kind_of_file(start: bytes) -> str | None:
     return next(cause for marks, cause in _OTHER_FILES.items() if start.startswith(marks))
 
 
-def has_cr_line_ends(data: bytes) -> bool:
+def has_cr_line_ends(data: bytes | bytearray) -> bool:
     """Whether a whole file is lines that end in CR alone."""
     return data.endswith(b"\r") and data.count(b"\r") > 1 and b"\n" not in data
 
 
 def check_lines(lines: Text, encoding: str, limit: int) -> None:
-    """Raises `BadLine` for lines that are past the limit or are not UTF-8."""
+    """Raises `BadRows` for lines that are past the limit or are not UTF-8."""
     if len(long := np.flatnonzero(lines.lengths > limit)):
-        raise BadLine(long, too_long(limit), skippable=False)
+        raise BadRows(long, too_long(limit), skippable=False)
     if not _is_valid_utf8(lines.buffer) and (bad := invalid_utf8_rows(lines)):
-        raise BadLine(
+        raise BadRows(
             bad,
             f"the line is not valid {'UTF-8' if is_utf8(encoding) else encoding}; if the file has"
             " another encoding, such as cp1252, latin-1 or utf-16, pass it as encoding=",
@@ -85,6 +87,8 @@ def invalid_utf8_rows(column: Bytes) -> list[int]:
 def _is_valid_utf8(buffer: np.ndarray) -> bool:
     # Decoding holds the GIL, and most text is mostly ASCII. The groups of eight bytes that are
     # not, each with the group after it, give the same verdict.
+    if buffer[:4096].max(initial=0) < 0x80 and buffer.max(initial=0) < 0x80:
+        return True
     size = len(buffer) // 8 * 8
     groups = buffer[:size].view(np.uint64)
     kept = np.empty(len(groups), bool)
@@ -104,36 +108,33 @@ def line_blocks(
     encoding: str,
     limit: int,
     skip_bytes: int = 0,
-    record_ends: Callable[[bytes, np.ndarray], np.ndarray] | None = None,
+    end_of_records: Callable[[bytearray], int] = end_of_lines,
 ) -> Generator[LineBlock, None, None]:
     """A file's records, after its byte-order mark and the whole lines in `skip_bytes` more.
 
-    `record_ends` picks, of the LFs in some bytes, those that end a record. The whole records
-    before a fault come out before its error.
+    `end_of_records` gives the size of the whole records that start some bytes. Those before a
+    fault come out before its error.
     """
     with open_utf8(file, encoding) as stream:
         reader = _Reader(file, stream, limit)
         data, ended = reader.start(skip_bytes), False
         while True:
-            breaks = line_breaks(data)
-            ends = record_ends(data, breaks) if record_ends and len(breaks) else breaks
-            if len(ends):
-                after = np.arange(len(ends)) if ends is breaks else np.searchsorted(breaks, ends)
-                size, numbers = ends[-1] + 1, reader.line + np.concatenate([[0], after[:-1] + 1])
-                yield LineBlock(data[:size], ends, numbers)
-                reader.line, data = reader.line + int(after[-1]) + 1, data[size:]
+            if size := end_of_records(data):
+                buffer, data = np.frombuffer(data, np.uint8, size), data[size:]
+                yield LineBlock(buffer, reader.line)
+                reader.line += int(np.count_nonzero(buffer == LF))
             if data and ended:
                 raise reader.fault(_UNCLOSED)
             if len(data) > limit + 1:
                 raise reader.fault(too_long(limit) + f". Perhaps {_UNCLOSED}" * (b"\n" in data))
-            if len(longer := reader.extend(data)) > len(data):
-                data = longer
-            elif not data:
+            if reader.extend(data):
+                continue
+            if not data:
                 return
-            elif reader.line == 0 and has_cr_line_ends(data):
+            if reader.line == 0 and has_cr_line_ends(data):
                 raise reader.fault(CR_ONLY)
-            else:
-                data, ended = data + b"\n", True
+            data.append(LF)
+            ended = True
 
 
 class _Reader:
@@ -151,7 +152,7 @@ class _Reader:
         except DataError as error:
             raise self.fault(str(error).removeprefix(f"{self._path}: ")) from None
 
-    def start(self, skip_bytes: int) -> bytes:
+    def start(self, skip_bytes: int) -> bytearray:
         if cause := other_kind_of_file(data := self._read()):
             raise self.fault(cause)
         skip_bytes += len(BOM_UTF8) * data.startswith(BOM_UTF8)
@@ -159,29 +160,30 @@ class _Reader:
             self.line, skip_bytes = self.line + data.count(b"\n"), skip_bytes - len(data)
             data = self._read()
         self.line += data.count(b"\n", 0, skip_bytes)
-        return data[skip_bytes:]
+        return bytearray(memoryview(data)[skip_bytes:])
 
-    def extend(self, unfinished: bytes) -> bytes:
-        """A record's start with what follows, to past an LF if there is one."""
+    def extend(self, unfinished: bytearray) -> bool:
+        """Adds what follows a record's start, to past an LF if there is one. False at the end."""
         # Growing by a share keeps the cost of a record of many lines linear.
-        parts, size, wanted = [unfinished], len(unfinished), len(unfinished) * 3 // 2
-        has_break = False
-        while not (has_break and size >= wanted):
-            if size > self._limit + 1 and not has_break:
+        before, has_break = len(unfinished), False
+        while not (has_break and len(unfinished) >= before * 3 // 2):
+            if len(unfinished) > self._limit + 1 and not has_break:
                 raise self.fault(too_long(self._limit))
             try:
-                parts.append(self._read())
+                part = self._read()
             except DataError:
                 if not has_break:
                     raise
                 break  # The stream raises it again, after these lines.
-            if not parts[-1]:
+            if not part:
                 break
-            size, has_break = size + len(parts[-1]), has_break or b"\n" in parts[-1]
-        return b"".join(parts)
+            unfinished += part
+            has_break = has_break or b"\n" in part
+        return len(unfinished) > before
 
 
 def first_lines(file: File, encoding: str, limit: int) -> Generator[bytes, None, None]:
     """A file's first lines one by one, each with its LF, for a look at its header."""
     with closing(line_blocks(file, encoding, limit)) as blocks:
-        yield from islice((line for block in blocks for line in BytesIO(block.data)), HEAD_LINES)
+        lines = (line for block in blocks for line in BytesIO(block.buffer.data))
+        yield from islice(lines, HEAD_LINES)

@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from codecs import BOM_UTF8
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import groupby
-from typing import IO, Any, ClassVar
+from typing import IO
 
 import numpy as np
 
-from pipeline.columns import Text
+from pipeline.columns.spans import offsets_of
 from pipeline.engine.block import BLOCK_BYTES, Counts, add_counts
 from pipeline.engine.stage import SETTING, Kinds
 from pipeline.engine.table import CHUNK, EMPTY, PLACE, Columns, Index, join_tables, make_keys
 from pipeline.errors import DataError
-from pipeline.sources.bad_records import BadLine, parse_good_rows
-from pipeline.sources.base import Piece, SequentialSource, Source
+from pipeline.sources.bad_records import parse_good_rows
+from pipeline.sources.base import Joinable, Parser, Piece, SequentialSource, Source
 from pipeline.sources.chunked import ChunkedFiles
 from pipeline.sources.files import Files
 from pipeline.sources.line_blocks import (
@@ -29,50 +28,14 @@ from pipeline.sources.line_blocks import (
     first_lines,
     has_cr_line_ends,
     line_blocks,
-    line_breaks,
-    lines_of,
     other_kind_of_file,
     too_long,
 )
+from pipeline.sources.line_format import LineFormat, Records
 from pipeline.sources.streams import MAX_RECORD_BYTES, compression_of, is_utf8
-
-__all__ = ["MAX_RECORD_BYTES", "BadLine", "LineFormat", "is_seekable", "read_lines"]
 
 _START_BYTES = 8 << 10
 _MAX_COUNTED_BYTES = 1 << 30  # Further into a file, an error gives the offset and not the line.
-
-
-class LineFormat(ABC):
-    """Turns lines into columns. Subclasses are frozen dataclasses."""
-
-    name: ClassVar[str]
-
-    @property
-    @abstractmethod
-    def kinds(self) -> Kinds | None: ...
-
-    @abstractmethod
-    def parse(self, lines: Text, keys: np.ndarray) -> tuple[Columns, Counts]:
-        """Raises `BadLine`, and is then called again without the lines that it named."""
-
-    def for_file(self, path: str, head: Iterator[bytes]) -> tuple[LineFormat, int]:
-        """The format of one file, and the size of the lines in `head` that are not records."""
-        return self, 0
-
-    def for_start(self, start: bytes) -> LineFormat | None:
-        """The format of a file with these first bytes, if they plainly start with a record.
-
-        It spares `for_file` and its second opening of the file, which tell on small files.
-        """
-        return None
-
-    @property
-    def record_ends(self) -> Callable[[bytes, np.ndarray], np.ndarray] | None:
-        """For records that may span lines: picks, of the LFs in some bytes, those that end one."""
-        return None
-
-    def identity(self) -> dict[str, Any]:
-        return dict(vars(self))
 
 
 def is_seekable(files: Files, encoding: str) -> bool:
@@ -82,7 +45,7 @@ def is_seekable(files: Files, encoding: str) -> bool:
 def read_lines(
     files: Files, format: LineFormat, encoding: str, max_record_bytes: int, skip_bad: bool = False
 ) -> Source:
-    seekable = is_seekable(files, encoding) and format.record_ends is None
+    seekable = is_seekable(files, encoding) and not format.spans_lines
     kind = SeekableLines if seekable else StreamedLines
     return kind(
         files, format, max_record_bytes, "utf-8" if is_utf8(encoding) else encoding, skip_bad
@@ -110,28 +73,26 @@ class _Lines(Source):
         with closing(first_lines(file, self.encoding, self.max_record_bytes)) as head:
             return self.format.for_file(file.path, head)
 
-    def _parse(self, format: LineFormat, lines: Text, keys: np.ndarray) -> Piece:
+    def _parse(self, records: Records, keys: np.ndarray) -> Piece:
         def parse(rows: Index) -> tuple[Columns, Counts]:
-            check_lines(chosen := lines[rows], self.encoding, self.max_record_bytes)
-            return format.parse(chosen, keys[rows])
+            check_lines(records.lines[rows], self.encoding, self.max_record_bytes)
+            return records.parse(rows, keys[rows])
 
-        counts = {"bytes_read": len(lines.buffer)}
+        counts = {"bytes_read": len(records.lines.buffer)}
         return parse_good_rows(parse, keys, self.locate, self.skip_bad, counts)
 
 
-@dataclass
 class _Range:
     """Neighbouring chunks of a file, and once they are read, the lines that start in them."""
 
-    file: int
-    start: int
-    stop: int
     format: LineFormat | None = None
     data: bytes | memoryview = b""
     error: DataError | None = None
 
+    def __init__(self, file: int, start: int, stop: int) -> None:
+        self.file, self.start, self.stop = file, start, stop
 
-@dataclass(frozen=True, eq=False, repr=False)
+
 class SeekableLines(_Lines, ChunkedFiles):
     """A chunk is the lines that start in a byte range. A line's `PLACE` is its offset."""
 
@@ -159,7 +120,7 @@ class SeekableLines(_Lines, ChunkedFiles):
         pieces = []
         # Files whose columns lie in the same order, as nearly all do, are parsed together.
         for format, alike in groupby(filled, lambda each: each.format or self.format):
-            pieces.append(self._parse(format, *self._lines(list(alike))))
+            pieces.append(self._piece(format, list(alike)))
             if pieces[-1].error:
                 break
         return Piece(
@@ -208,7 +169,7 @@ class SeekableLines(_Lines, ChunkedFiles):
         if last < 0:
             return
         stream.seek(origin)
-        data = stream.read(last + 1025)
+        data = stream.read(last + last // 32 + 1025)  # The last line most likely ends in these.
         first = data.find(b"\n", 0, last) + 1 if span.start > first_record else 0
         if span.start > first_record and not first:
             return
@@ -236,13 +197,13 @@ class SeekableLines(_Lines, ChunkedFiles):
             key = np.array([self.first_chunks[span.file], origin + whole])
             span.error = DataError(f"{self.locate(key)}: {cause}")
 
-    def _lines(self, ranges: list[_Range]) -> tuple[Text, np.ndarray]:
+    def _piece(self, format: LineFormat, ranges: list[_Range]) -> Piece:
         spans = [(each.file, each.start, each.start + len(each.data)) for each in ranges]
         data = b"".join([each.data for each in ranges]) if len(ranges) > 1 else ranges[0].data
         for each in ranges:
             each.data = b""  # Freed now, its memory serves the scans, with no page faults.
-        lines = lines_of(data, line_breaks(data))
-        return lines, self.keys_in(spans, lines.starts)
+        records = format.records(np.frombuffer(data, np.uint8))
+        return self._parse(records, self.keys_in(spans, records.lines.starts))
 
     def locate(self, key: np.ndarray) -> str:
         file, offset = self.files[self.part_of(key[CHUNK])], int(key[PLACE])
@@ -254,7 +215,6 @@ class SeekableLines(_Lines, ChunkedFiles):
         return f"{file.path}, line {line}"
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class StreamedLines(_Lines, SequentialSource):
     """A chunk is a compressed, re-encoded or quoted file. `PLACE` is a line's number, from 0."""
 
@@ -262,19 +222,24 @@ class StreamedLines(_Lines, SequentialSource):
     def num_chunks(self) -> int:
         return len(self.files)
 
-    def stream(self, chunk: int) -> Generator[Callable[[], Piece], None, None]:
+    def stream(self, chunk: int) -> Generator[Parser, None, None]:
         format, skipped = self._layout(chunk)
-
-        def parse(block: LineBlock) -> Piece:
-            keys = make_keys(chunk, block.numbers)
-            return self._parse(format, lines_of(block.data, block.breaks), keys)
-
         blocks = line_blocks(
-            self.files[chunk], self.encoding, self.max_record_bytes, skipped, format.record_ends
+            self.files[chunk], self.encoding, self.max_record_bytes, skipped, format.end_of_records
         )
         with closing(blocks):
             for block in blocks:
-                yield partial(parse, block)
+                yield Joinable(self._piece, format, (chunk, block), len(block.buffer))
+
+    def _piece(self, format: LineFormat, blocks: list[tuple[int, LineBlock]]) -> Piece:
+        buffers = [block.buffer for _, block in blocks]
+        records = format.records(np.concatenate(buffers) if len(blocks) > 1 else buffers[0])
+        chunks, lines, sizes = np.array([(c, b.line, len(b.buffer)) for c, b in blocks]).T
+        firsts = np.searchsorted(records.lines.starts, offsets_of(sizes))
+        counts = np.diff(firsts)
+        numbers = np.arange(len(records.lines)) if records.numbers is None else records.numbers
+        places = numbers + np.repeat(lines - numbers[firsts[:-1]], counts)
+        return self._parse(records, make_keys(np.repeat(chunks, counts), places))
 
     def locate(self, key: np.ndarray) -> str:
         return f"{self.files[key[CHUNK]].path}, line {key[PLACE] + 1}"

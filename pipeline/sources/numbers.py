@@ -1,13 +1,12 @@
 """Numbers written as text."""
 
 from collections.abc import Callable
-from decimal import Decimal, InvalidOperation
 from typing import Any
 
 import numpy as np
 
 from pipeline.columns import Bytes, Text
-from pipeline.sources.bad_records import BadLine, shown
+from pipeline.sources.bad_records import BadRows, shown
 
 _MAX_DIGITS = 18  # They fit an int64.
 _POWERS = 10.0 ** np.arange(_MAX_DIGITS + 1)
@@ -15,7 +14,7 @@ _TRUTH = {"true": True, "false": False, "1": True, "0": False}
 
 
 def parse_numbers(name: str, fields: Text, dtype: np.dtype) -> np.ndarray:
-    """Raises `BadLine` for fields that are not numbers, or that `dtype` cannot hold."""
+    """Raises `BadRows` for fields that are not numbers, or that `dtype` cannot hold."""
     values, plain = plain_numbers(fields, dtype)
     rest = np.flatnonzero(~plain)
     if not len(rest):
@@ -26,7 +25,7 @@ def parse_numbers(name: str, fields: Text, dtype: np.dtype) -> np.ndarray:
     if bad := misfits(numbers, dtype):
         wanted = "true or false" if dtype.kind == "b" else f"a number that {dtype} can hold"
         form = ", written like -1234.5" * (dtype.kind == "f")
-        raise BadLine(rest[bad], f"{name!r} is {shown(texts[bad[0]])}, not {wanted}{form}")
+        raise BadRows(rest[bad], f"{name!r} is {shown(texts[bad[0]])}, not {wanted}{form}")
     values[rest] = numbers
     return values
 
@@ -57,6 +56,8 @@ def _real(text: str) -> float | None:
 
 def _whole(text: str) -> int | None:
     """Takes 12.0 and 1.2e1 too, as spreadsheets write them, and exactly."""
+    from decimal import Decimal, InvalidOperation
+
     try:
         number = Decimal(text)
     except InvalidOperation:

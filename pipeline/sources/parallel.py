@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from codecs import BOM_UTF8
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -16,11 +16,11 @@ from pipeline.engine.block import BLOCK_BYTES, Counts
 from pipeline.engine.stage import SETTING, Kinds
 from pipeline.engine.table import CHUNK, PLACE, Columns, Index, make_keys
 from pipeline.errors import DataError
-from pipeline.sources.bad_records import BadLine, parse_good_rows
-from pipeline.sources.base import Piece, SequentialSource, Source
+from pipeline.sources.bad_records import BadRows, parse_good_rows
+from pipeline.sources.base import Parser, Piece, SequentialSource, Source
 from pipeline.sources.chunked import ChunkedFiles, read_ranges
 from pipeline.sources.files import File, Files
-from pipeline.sources.line_blocks import check_lines, line_blocks, line_breaks, lines_of
+from pipeline.sources.line_blocks import check_lines, line_blocks, lines_of
 from pipeline.sources.streams import MAX_RECORD_BYTES
 
 _MAX_CHUNK_LINES = 128
@@ -57,7 +57,7 @@ class _Parallel(Source):
             for name, lines in columns.items():
                 try:
                     check_lines(lines, self.encoding, self.max_record_bytes)
-                except BadLine as bad:
+                except BadRows as bad:
                     bad.cause = f"in {name!r}, {bad.cause}"
                     raise
             return Columns(columns, keys[rows]), {}
@@ -70,7 +70,6 @@ class _Parallel(Source):
         return DataError(f"parallel files must have equally many lines, but {sizes}")
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class StreamedParallel(_Parallel, SequentialSource):
     """A chunk is a part."""
 
@@ -81,7 +80,7 @@ class StreamedParallel(_Parallel, SequentialSource):
     def locate(self, key: np.ndarray) -> str:
         return self._place(key[CHUNK], key[PLACE])
 
-    def stream(self, chunk: int) -> Generator[Callable[[], Piece], None, None]:
+    def stream(self, chunk: int) -> Generator[Parser, None, None]:
         with ExitStack() as stack:
             streams = [
                 stack.enter_context(closing(line_blocks(f, self.encoding, self.max_record_bytes)))
@@ -92,21 +91,18 @@ class StreamedParallel(_Parallel, SequentialSource):
                 size = 0
                 for side, blocks in enumerate(streams):
                     if not len(held[side]) and (block := next(blocks, None)):
-                        held[side], size = (
-                            lines_of(block.data, block.breaks),
-                            size + len(block.data),
-                        )
+                        held[side] = lines_of(block.buffer)
+                        size += len(block.buffer)
                 if not (count := min(map(len, held))):
                     break
                 keys = make_keys(chunk, line + np.arange(count))
                 yield partial(self._parse, [lines[:count] for lines in held], keys, size)
                 held, line = [lines[count:] for lines in held], line + count
             if any(map(len, held)):
-                rest = [sum(len(block.breaks) for block in blocks) for blocks in streams]
+                rest = [sum(len(lines_of(block.buffer)) for block in blocks) for blocks in streams]
                 raise self._unequal(chunk, (np.add(rest, list(map(len, held))) + line).tolist())
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class SeekableParallel(_Parallel, ChunkedFiles):
     """A chunk is a range of lines.
 
@@ -140,8 +136,9 @@ class SeekableParallel(_Parallel, ChunkedFiles):
             offset = len(BOM_UTF8) * (stream.read(len(BOM_UTF8)) == BOM_UTF8)
         starts, lines = [], 0
         for block in line_blocks(file, self.encoding, self.max_record_bytes):
-            starts.append(offset + np.append(0, block.breaks[:-1] + 1)[-lines % step :: step])
-            offset, lines = offset + len(block.data), lines + len(block.breaks)
+            in_block = lines_of(block.buffer).starts
+            starts.append(offset + in_block[-lines % step :: step])
+            offset, lines = offset + len(block.buffer), lines + len(in_block)
         return np.concatenate([*starts, [file.size]]), lines
 
     def chunks_by_part(self) -> np.ndarray:
@@ -174,4 +171,4 @@ class SeekableParallel(_Parallel, ChunkedFiles):
             ranges.append((part, int(borders[start]), int(borders[stop])))
         texts = read_ranges(self.files[side :: len(self.names)], ranges)
         data = b"".join(text if text.endswith(b"\n") else text + b"\n" for text in texts)
-        return lines_of(data, line_breaks(data))
+        return lines_of(np.frombuffer(data, np.uint8))

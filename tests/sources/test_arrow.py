@@ -47,8 +47,8 @@ def read(request, tmp_path, monkeypatch):
 
     monkeypatch.setattr("pipeline.sources.arrow.BLOCK_BYTES", 512)
     if request.param == "large group":
-        monkeypatch.setattr("pipeline.sources.arrow._WHOLE_GROUP_BYTES", 0)
-        monkeypatch.setattr("pipeline.sources.arrow._PIECE_BYTES", 512)
+        monkeypatch.setattr("pipeline.sources.parquet._WHOLE_GROUP_BYTES", 0)
+        monkeypatch.setattr("pipeline.sources.parquet._PIECE_BYTES", 512)
     return read_table if request.param == "table" else read_file
 
 

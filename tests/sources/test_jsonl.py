@@ -11,7 +11,7 @@ from sources.saving import filtered, rows_and_error, rows_of, saved
 from pipeline import DataError
 from pipeline.readers import read_jsonl
 from pipeline.sources.flat_json import flat_columns
-from pipeline.sources.line_blocks import line_breaks, lines_of
+from pipeline.sources.line_blocks import lines_of
 
 TEXTS = st.text(st.sampled_from('"\\/u\n\0é語😀{}:, a') | st.characters(codec="utf-8"), max_size=8)
 DTYPES = {"t": str, "n": "float32", "i": "int16"}
@@ -33,7 +33,7 @@ def test_flat_records_are_parsed_as_arrays(rows, ascii, separators, ending):
     texts = (json.dumps(each, ensure_ascii=ascii, separators=separators) for each in records)
     data = "".join(text + ending for text in texts).encode()
     dtypes = {"b": "str", "i": "int16", "a": "str", "n": "float64"}
-    columns = flat_columns(lines_of(data, line_breaks(data)), dtypes, True)
+    columns = flat_columns(lines_of(np.frombuffer(data, np.uint8)), dtypes, True)
     assert {name: column.tolist() for name, column in columns.items()} == {
         name: [record[name] for record in records] for name in dtypes
     }

@@ -13,7 +13,7 @@ from sources.saving import filtered, rows_and_error, rows_of, saved
 from pipeline import DataError
 from pipeline.columns import Text
 from pipeline.readers import read_csv, read_tsv
-from pipeline.sources.bad_records import BadLine
+from pipeline.sources.bad_records import BadRows
 from pipeline.sources.numbers import parse_numbers
 
 PAIR = ["src", "tgt"]
@@ -66,7 +66,7 @@ def test_numbers_match_the_slow_reader(texts, dtype):
     expected = [slow.number(text, dtype) for text in texts]
     try:
         values = parse_numbers("n", Text.from_rows(texts), np.dtype(dtype))
-    except BadLine as bad:
+    except BadRows as bad:
         assert bad.rows.tolist() == [at for at, value in enumerate(expected) if value is None]
     else:
         assert values.dtype == dtype and repr(values.tolist()) == repr(expected)
