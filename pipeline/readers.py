@@ -278,8 +278,11 @@ def _dtypes(dtypes: Dtypes, objects: bool = False) -> dict[str, str]:
         raise TypeError(f"dtypes must be a dict such as {{'score': 'float32'}}, not {dtypes!r}")
     names = {}
     for column, given in (dtypes or {}).items():
-        dtype = np.dtype(given)
-        if given is None or dtype.kind not in "biufU" + "O" * objects:
+        try:
+            dtype = None if given is None else np.dtype(given)
+        except TypeError:
+            dtype = None
+        if dtype is None or dtype.kind not in "biufU" + "O" * objects:
             choices = "a numeric dtype, bool, str or object" if objects else "numeric, bool or str"
             raise ValueError(f"dtypes: that of {column!r} must be {choices}, not {given!r}")
         names[column] = "str" if dtype.kind == "U" else dtype.name

@@ -15,7 +15,7 @@ import numpy as np
 
 from benchmarks.harness import FIRST, LATER, Input, Job, Result, Run, Sequences
 from benchmarks.inputs import DOCUMENTS, PAIRS
-from benchmarks.recipes import COLUMNS
+from benchmarks.recipes import COLUMNS, import_ours
 
 _BATCH_ROWS = 10_000
 _TSV = {
@@ -107,6 +107,9 @@ def _add_job(
     def ours(run: Run) -> Result:
         import pipeline
 
+        import_ours()
+        if name.startswith("jsonl"):
+            import msgspec.json  # noqa: F401
         if name == "parquet":
             import pyarrow.parquet  # noqa: F401
 

@@ -2,16 +2,13 @@
 
 import argparse
 import re
-from pathlib import Path
+import shlex
 from typing import Any
 
-import pipeline
+from pipeline.cli.formats import FORMATS, read_any
 from pipeline.cli.terminal import note
 from pipeline.dataset import Dataset
 from pipeline.errors import DataError
-from pipeline.read_any import FORMATS, read_any
-from pipeline.sources.files import Files
-from pipeline.sources.streams import compression_of
 
 
 def positive(text: str) -> int:
@@ -20,8 +17,20 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def _dtypes(text: str) -> dict[str, str]:
+    dtypes = {name: dtype for name, _, dtype in (part.rpartition("=") for part in text.split(","))}
+    if "" in dtypes:
+        raise argparse.ArgumentTypeError("give each column's type, as in ids=int32,note=object")
+    return dtypes
+
+
 # The readers' parameters of these names.
 _READER_OPTIONS: dict[str, dict[str, Any]] = {
+    "dtypes": {
+        "type": _dtypes,
+        "metavar": "A=TYPE,B=TYPE",
+        "help": "columns' types, such as str, int32, float or object",
+    },
     "encoding": {"help": "of text files (default: utf-8)"},
     "bad_records": {"choices": ("error", "skip"), "help": "skip counts them and goes on"},
     "max_record_bytes": {"type": positive, "metavar": "N", "help": "the limit on one record"},
@@ -45,7 +54,7 @@ def add_file_arguments(parser: argparse.ArgumentParser, nargs: str = "+") -> Non
         "files", nargs=nargs, metavar="FILES", help="paths, globs, name@N, or a snapshot's folder"
     )
     add = parser.add_argument_group("reading").add_argument
-    add("--format", choices=(*FORMATS, "tfrecord", "snapshot"), help="by default, from the files")
+    add("--format", choices=FORMATS, help="by default, from the files")
     add(
         "--columns",
         type=lambda text: text.split(","),
@@ -62,6 +71,7 @@ def file_arguments(args: argparse.Namespace) -> list[str]:
         "format": args.format,
         "columns": ",".join(args.columns or ()) or None,
         **_reader_options(args),
+        "dtypes": ",".join(map("=".join, (args.dtypes or {}).items())) or None,
     }
     words = list(args.files)
     for name, value in given.items():
@@ -81,6 +91,12 @@ def with_flags(message: str) -> str:
             return _flag(name if value == "True" else f"no_{name}")
         return f"{_flag(name)} {value}".strip()
 
+    message = re.sub(
+        r"\bdtypes={'([^']*)': (\w+)}",
+        lambda match: shlex.join(["--dtypes", "=".join(match.groups())]),
+        message,
+    )
+    message = re.sub(r"\buse read_(\w+)", r"use --format \1", message)
     names = "|".join([*_READER_OPTIONS, "columns"])
     return re.sub(rf"\b({names})=(True|False|\d+|'[^']*'|\"[^\"]*\"|)", spell, message)
 
@@ -89,42 +105,28 @@ def _reader_options(args: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name in _READER_OPTIONS if (value := getattr(args, name)) is not None}
 
 
-def _read(args: argparse.Namespace) -> Dataset:
-    format, options = args.format or _binary_format(args.files), _reader_options(args)
+def _read(args: argparse.Namespace, columns: list[str] | None) -> Dataset:
+    options = _reader_options(args)
     try:
-        if format == "tfrecord":
-            return pipeline.read_tfrecord(args.files, **options)
-        if format != "snapshot":
-            return read_any(args.files, format, args.columns, **options)
-        if len(args.files) > 1:
-            raise ValueError("give one snapshot's folder, or files")
-        return pipeline.read_snapshot(args.files[0], **options)
+        return read_any(args.files, args.format, columns, **options)
     except TypeError as error:
         if unknown := next((name for name in options if f"argument {name!r}" in str(error)), None):
             raise ValueError(f"{_flag(unknown)} does not apply to {args.files[0]}") from None
         raise
 
 
-def _binary_format(patterns: list[str]) -> str | None:
-    if Path(patterns[0]).is_dir():
-        return "snapshot"
-    first = Files.find(patterns[0])[0]
-    with first.open() as stream:
-        # TFRecord shards often have no extension. They start with a length below 4 GiB.
-        framed = stream.read(8)[4:] == bytes(4) and not compression_of(first.path)
-    return "tfrecord" if framed or ".tfrec" in Path(first.path).name.lower() else None
-
-
 def chosen_examples(args: argparse.Namespace) -> Dataset:
     """The files' columns of text and of ids."""
-    examples = _read(args)
+    examples = _read(args, args.columns)
+    kinds = examples._stage.kinds or {}
+    usable = [name for name, kind in kinds.items() if kind in ("text", "sequence")]
+    names = args.columns or (["text"] if "text" in usable else usable)
+    if names and not args.columns and len(names) < len(kinds):
+        note(f"Using {', '.join(names)} of the columns {', '.join(kinds)}; choose with --columns.")
+        if set(args.dtypes or ()) <= set(names):
+            examples = _read(args, names)  # The others then cost no time, and cannot fail.
     if next(iter(examples.take(1).prefetch(threads=0)), None) is None:
         raise DataError(f"{', '.join(args.files)}: there are no examples")
-    spec = examples.spec
-    usable = [name for name, (dtype, shape) in spec.items() if dtype is str or shape[:1] == (None,)]
-    names = args.columns or (["text"] if "text" in usable else usable)
     if not names or set(names) - set(usable):
         raise DataError(f"{args.files[0]}: the columns that hold text or ids are {usable}")
-    if not args.columns and len(names) < len(spec):
-        note(f"Using {', '.join(names)} of the columns {', '.join(spec)}; choose with --columns.")
     return examples.select(names)

@@ -2,6 +2,7 @@
 
 import argparse
 import shlex
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -48,9 +49,8 @@ def _run(args: argparse.Namespace) -> None:
     from_text = [name for name, (dtype, _) in examples.spec.items() if dtype is str]
     # Tokenizing comes after the cut, so that only the sample pays for it.
     sample = tokenized(examples.shuffle().take(args.max_examples + 1), tokenizer)
-    lengths, unknown = _measure(sample, tokenizer.unk_id)
-    count = min(len(next(iter(lengths.values()))), args.max_examples)
-    sampled = any(len(each) > count for each in lengths.values())
+    lengths, unknown, sampled = _measure(sample, tokenizer.unk_id, args.max_examples)
+    count = len(next(iter(lengths.values())))
     print(f"{'A random sample of ' * sampled}{count:,} examples\n")
 
     for name, each in lengths.items():
@@ -94,15 +94,19 @@ def _run(args: argparse.Namespace) -> None:
         pictures.save_image(args.image, lengths, widths, batch)
 
 
-def _measure(examples: Dataset, unk_id: int | None) -> tuple[Lengths, dict[str, int]]:
+def _measure(
+    examples: Dataset, unk_id: int | None, most: int
+) -> tuple[Lengths, dict[str, int], bool]:
+    """Of the first examples: their lengths, their unknown tokens, and whether more follow."""
     parts: dict[str, list[np.ndarray]] = {}
-    unknown: dict[str, int] = {}
+    unknown, seen = Counter[str](), 0
     for block in examples.blocks():
-        for name, ids in block.items():
+        for name, column in block.items():
+            ids = column[: most - seen]
             parts.setdefault(name, []).append(ids.lengths)
-            found = 0 if unk_id is None else int(np.count_nonzero(ids.values == unk_id))
-            unknown[name] = unknown.get(name, 0) + found
-    return {name: np.concatenate(each) for name, each in parts.items()}, unknown
+            unknown[name] += 0 if unk_id is None else int(np.count_nonzero(ids.values == unk_id))
+        seen += len(column)
+    return {name: np.concatenate(each) for name, each in parts.items()}, unknown, seen > most
 
 
 def _fills(lengths: Lengths, widths: dict[str, int]) -> tuple[dict[str, dict[str, float]], Lengths]:

@@ -12,7 +12,7 @@ from pipeline.engine.values import Column, Kind, object_column
 from pipeline.errors import DataError
 from pipeline.sources.bad_records import BadRows, parse_good_rows
 from pipeline.sources.base import Piece
-from pipeline.sources.line_blocks import invalid_utf8_rows
+from pipeline.sources.utf8 import invalid_utf8_rows
 
 
 def import_arrow() -> Any:
@@ -119,20 +119,20 @@ def _column(name: str, array: Any, dtype: str | None) -> Column:
         return Ragged(values, offsets - offsets[0])
     data = np.frombuffer(array.buffers()[2] or b"", np.uint8)[offsets[0] : offsets[-1]]
     column = (Text if kind == "text" else Bytes)(data, offsets - offsets[0])
-    if kind == "text" and not _is_utf8(column):
-        _check(name, np.array(invalid_utf8_rows(column)), "is not valid UTF-8")
+    if kind == "text":
+        _check(name, np.array(invalid_utf8_rows(column, _decodes)), "is not valid UTF-8")
     return column
 
 
-def _is_utf8(column: Bytes) -> bool:
-    """Checks the rows as one string, which is quicker, and that none starts inside a character."""
-    pa, data = import_arrow(), column.buffer
+def _decodes(data: np.ndarray) -> bool:
+    """Arrow's check of UTF-8 is twice as quick as Python's, and frees the GIL."""
+    pa = import_arrow()
     buffers = [None, pa.py_buffer(np.array([0, len(data)], np.int64)), pa.py_buffer(data)]
     try:
         pa.Array.from_buffers(pa.large_string(), 1, buffers).validate(full=True)
     except pa.ArrowInvalid:
         return False
-    return not (data.take(column.starts[column.lengths > 0]) >> 6 == 0b10).any()
+    return True
 
 
 _NULL = (

@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.columns import Bytes, Text
+from pipeline.columns import Text
 from pipeline.errors import DataError
 from pipeline.sources.bad_records import BadRows
 from pipeline.sources.files import File
 from pipeline.sources.streams import Stream, is_utf8, open_utf8
+from pipeline.sources.utf8 import invalid_utf8_rows
 
 LF, CR = b"\n\r"
 CR_ONLY = "lines end in CR alone, as on old Macs; save the file with LF or CRLF line ends"
@@ -71,36 +72,12 @@ def check_lines(lines: Text, encoding: str, limit: int) -> None:
     """Raises `BadRows` for lines that are past the limit or are not UTF-8."""
     if len(long := np.flatnonzero(lines.lengths > limit)):
         raise BadRows(long, too_long(limit), skippable=False)
-    if not _is_valid_utf8(lines.buffer) and (bad := invalid_utf8_rows(lines)):
+    if bad := invalid_utf8_rows(lines):
         raise BadRows(
             bad,
             f"the line is not valid {'UTF-8' if is_utf8(encoding) else encoding}; if the file has"
             " another encoding, such as cp1252, latin-1 or utf-16, pass it as encoding=",
         )
-
-
-def invalid_utf8_rows(column: Bytes) -> list[int]:
-    rows = enumerate(Bytes.tolist(column))
-    return [row for row, data in rows if data.decode(errors="ignore").encode() != data]
-
-
-def _is_valid_utf8(buffer: np.ndarray) -> bool:
-    # Decoding holds the GIL, and most text is mostly ASCII. The groups of eight bytes that are
-    # not, each with the group after it, give the same verdict.
-    if buffer[:4096].max(initial=0) < 0x80 and buffer.max(initial=0) < 0x80:
-        return True
-    size = len(buffer) // 8 * 8
-    groups = buffer[:size].view(np.uint64)
-    kept = np.empty(len(groups), bool)
-    np.bitwise_and(groups, np.uint64(0x8080808080808080), out=kept, casting="unsafe")
-    kept[1:] |= kept[:-1].copy()
-    if np.count_nonzero(kept) < len(kept) // 2:
-        buffer = np.append(groups.take(np.flatnonzero(kept)).view(np.uint8), buffer[size:])
-    try:
-        str(buffer.data, "utf-8")
-    except UnicodeDecodeError:
-        return False
-    return True
 
 
 def line_blocks(

@@ -57,6 +57,8 @@ def test_saved_batches_hold_what_the_summary_says(run, tmp_path, strategy):
         ("bad.txt", "bad.txt, line 2"),
         ("bad.txt", "--encoding"),
         ("bad.txt --no-header", "--header does not apply"),
+        ("a.tsv --dtypes src=text", "must be numeric, bool or str, not 'text'"),
+        ("bad.txt --dtypes text=str", "--dtypes does not apply"),
         ("empty.txt", "no examples"),
         ("'new\nline\x1b[2J'", r"new\nline\x1b[2J"),
     ],
@@ -78,6 +80,7 @@ def test_bad_input_is_one_line_and_leaves_nothing(run, tmp_path, options, messag
         "a.tsv.gz",
         "a.en a.de --format parallel",
         "shard-00000-of-00001",
+        "shard.gz",
         "cache",
     ],
 )
@@ -89,10 +92,32 @@ def test_every_format_gives_the_same_batches(run, tmp_path, files):
     write_lines(tmp_path / "a.de", [e["tgt"] for e in pairs])
     (tmp_path / "a.tsv.gz").write_bytes(gzip.compress((tmp_path / "a.tsv").read_bytes()))
     pipeline.write_tfrecord(pairs, "shard-00000-of-00001")
+    pipeline.write_tfrecord(pairs, "shard.gz")
     pairs.snapshot("cache").build(progress=False)
     shown = [run(f"pack {each} --show")[1].split("speed")[0] for each in (files, "a.tsv")]
     assert "src 9, tgt 12" in shown[0]
     assert shown[0] == shown[1]
+
+
+def test_advice_on_dtypes_can_be_followed(run, tmp_path):
+    records = [{"ids": [1, 2], "n": 1}] * 300 + [{"ids": [3], "n": None}]
+    write_lines(tmp_path / "a.jsonl", map(json.dumps, records))
+    assert "Pass --dtypes n=object to" in run("pack a.jsonl --dtypes n=int8")[2]
+    assert "ids: uint8" in run("pack a.jsonl --dtypes n=object,ids=uint8 --show")[1]
+    assert "a.jsonl --dtypes n=object --tok" in run("inspect a.jsonl --dtypes n=object")[1]
+
+
+def test_columns_that_are_not_used_cannot_fail(run, tmp_path):
+    records = [{"text": "a", "n": 1}] * 300 + [{"text": "b", "n": None, "new": 1}]
+    write_lines(tmp_path / "a.jsonl", map(json.dumps, records))
+    status, out, err = run("pack a.jsonl")
+    assert status == 0 and "301 read" in out and "Using text of the columns text, n" in err
+
+
+def test_inspect_measures_the_examples_that_it_counts(run, tmp_path):
+    write_lines(tmp_path / "a.txt", ["abc"] * 3)
+    out = run("inspect a.txt --max-examples 2")[1]
+    assert "A random sample of 2 examples" in out and " 8 tokens" in out
 
 
 def test_inspect_reports_and_its_suggestion_runs(run):

@@ -46,6 +46,7 @@ def read(request, tmp_path, monkeypatch):
         return from_arrow(pa.Table.from_batches(table.to_batches(7)), *arguments, **options)
 
     monkeypatch.setattr("pipeline.sources.arrow.BLOCK_BYTES", 512)
+    monkeypatch.setattr("pipeline.sources.base._JOINED_PIECES", 2)
     if request.param == "large group":
         monkeypatch.setattr("pipeline.sources.parquet._WHOLE_GROUP_BYTES", 0)
         monkeypatch.setattr("pipeline.sources.parquet._PIECE_BYTES", 512)
@@ -75,8 +76,9 @@ def test_nulls_and_values_out_of_range_are_bad_records(read):
         read(table, ["x"])
 
 
-def test_a_string_that_is_not_utf8(read):
-    rows, error = rows_and_error(read(pa.table({"t": pa.array([b"a", b"\xff"]).view(pa.string())})))
+@pytest.mark.parametrize("bad", [[b"\xff"], [b"\xc3", b"\xa9"]])
+def test_a_string_that_is_not_utf8(read, bad):
+    rows, error = rows_and_error(read(pa.table({"t": pa.array([b"a", *bad]).view(pa.string())})))
     assert rows == [["a"]] and "row 1: 't' is not valid UTF-8" in error
 
 
@@ -92,10 +94,11 @@ def test_files_that_differ_or_are_damaged(tmp_path):
     pq.write_table(pa.table({"t": pa.array([], pa.string())}), tmp_path / "3")
     assert rows_of(read_parquet(tmp_path / "*", "t")) == [["a"], ["b"]]
     assert "2: it has the columns" in rows_and_error(read_parquet(tmp_path / "*"))[1]
-    pq.write_table(pa.table({"t": ["abcdef"]}), tmp_path / "4", write_page_checksum=True)
+    pq.write_table(pa.table({"t": ["a", "abcdef"]}), tmp_path / "4", 1, write_page_checksum=True)
     data = (tmp_path / "4").read_bytes()
     (tmp_path / "4").write_bytes(data.replace(b"abcdef", b"abcxef", 1))
-    assert "4, row group 0: cannot be read" in rows_and_error(read_parquet(tmp_path / "4"))[1]
+    rows, error = rows_and_error(read_parquet(tmp_path / "4"))
+    assert rows == [["a"]] and "4, row group 1: cannot be read" in error
     (tmp_path / "4").write_bytes(data[:-3])
     with pytest.raises(DataError, match="4: cannot be read as Parquet"):
         read_parquet(tmp_path / "4")

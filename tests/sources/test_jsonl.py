@@ -57,6 +57,39 @@ def test_a_damaged_file_matches_the_slow_reader(tmp_path, texts, place, removed,
     assert filtered(dataset).get("bad_record", 0) == records.count(None)
 
 
+@pytest.mark.parametrize("other", [0, [0]], ids=["flat", "nested"])
+def test_every_character_escaped(lines, other):
+    codes = [*range(0xD800), *range(0xE000, 0x10000), *range(0x10000, 0x110000, 31), 0x10FFFF]
+    texts = ["".join(map(chr, codes[at : at + 999])) for at in range(0, len(codes), 999)]
+    for padding in (0, 50_000, 1_500_000):  # Gaps are closed in three ways, by their share.
+        some = texts[: 2 if padding else None] + ["a" * padding] * bool(padding)
+        path = lines(*(json.dumps({"t": text, "x": other}) for text in some[::-1]))
+        assert rows_of(read_jsonl(path, "t")) == [[text] for text in some[::-1]]
+
+
+@given(
+    rows=st.lists(
+        st.lists(st.integers(-200, 200), max_size=3) | st.sampled_from([[1.0], [[1]], "]", None]),
+        max_size=6,
+    ),
+    comma=st.sampled_from([",", ", ", " , "]),
+)
+def test_lists_of_ids_match_the_slow_reader(lines, rows, comma):
+    records = [{"ids": row, "t": "a"} for row in [[7], *rows]]
+    path = lines(*(json.dumps(record, separators=(comma, ":")) for record in records))
+    fitting = [
+        [row]
+        for row in [[7], *rows]
+        if isinstance(row, list) and all(each in range(-128, 128) for each in row)
+    ]
+    assert rows_of(read_jsonl(path, "ids", dtypes={"ids": "int8"}, bad_records="skip")) == fitting
+
+
+def test_records_are_not_found_across_line_ends(lines):
+    path = lines('{"t": "a", "o": []}', '{"t": "b"}{"t": "c"}', '{"t": "d", "o": [{}', ", {}]}")
+    assert rows_of(read_jsonl(path, "t", bad_records="skip")) == [["a"]]
+
+
 def test_kinds_follow_the_first_records_and_not_the_blocks(lines, small_pieces):
     first = {"t": "a", "n": 1, "ok": True, "ids": [], "meta": {"k": [1]}, "tags": ["x"], "o": None}
     second = first | {"n": 0.5, "ids": [1, 2], "tags": [], "o": "late", "rare": 2**70}

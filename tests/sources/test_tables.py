@@ -1,5 +1,6 @@
 import csv
 import io
+import tracemalloc
 from functools import partial
 
 import numpy as np
@@ -129,6 +130,8 @@ def test_quotes_are_text_in_a_tsv_unless_a_spreadsheet_wrote_them(table):
         (partial(read_csv, columns=PAIR), "src,tgt,src\n", "a name twice"),
         (read_tsv, "src,tgt\na,b\n", "read_csv"),
         (read_csv, "Title,,\na,b,c\n1,2,3\n", "line 1: .*skip_lines="),
+        (read_csv, "item;price, net\nx;1,5\n", "both ',' and ';' .*separator="),
+        (partial(read_csv, columns=PAIR), '"a\r\nb",c\r\n', "line 1: the header .* lacks"),
         (read_csv, "a,a\n1,2\n", "name of its own"),
         (read_csv, b"caf\xe9,b\n1,2\n", "encoding="),
         (read_csv, "a,b\r1,2", "CR alone"),
@@ -176,6 +179,31 @@ def test_a_record_of_many_lines_meets_the_limit(table, small_pieces):
     assert rows_of(read_csv(path, max_record_bytes=1002)) == [["b"], ["x\n" * 500]]
     rows, error = rows_and_error(read_csv(path, max_record_bytes=1001))
     assert rows == [["b"]] and "line 3: the record is longer than max_record_bytes" in error
+
+
+def test_a_quote_that_is_never_closed_is_refused_with_little_memory(table):
+    path = table('a,b\n1,2\n3,"x\n' + '"",and some text\n' * 3_000_000)
+    tracemalloc.start()
+    rows, error = rows_and_error(read_csv(path, max_record_bytes=32 << 20))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert rows == [["1", "2"]] and "line 3: " in error and "not closed" in error
+    assert peak < 96 << 20
+
+
+def test_columns_settle_a_separator_that_is_in_doubt(table):
+    assert rows_of(read_csv(table("item;price, net\nx;1,5\n"), "item")) == [["x"]]
+
+
+def test_escapes_beside_a_skipped_record_that_is_not_text(table):
+    path = table(b'a,b\n\xff\xff,1\n"x""y",z\n')
+    assert rows_of(read_csv(path, bad_records="skip")) == [['x"y', "z"]]
+
+
+def test_small_files_in_one_block_keep_their_line_numbers(table):
+    files = [table('a,b\n"1\n2",3\n4,5\n', "1"), table('a,b\n"\n\n",6\n7\n', "2")]
+    rows, error = rows_and_error(read_csv(files))
+    assert len(rows) == 3 and error.startswith(f"{files[1]}, line 5: ")
 
 
 def test_fields_share_one_buffer(table):

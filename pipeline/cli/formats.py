@@ -1,21 +1,19 @@
-"""Reads files with the reader that their names call for, as the command line does."""
+"""Reads files with the reader that their names call for."""
 
-import os
 import re
 from collections.abc import Sequence
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from statistics import median_high
 from typing import Any
 
-from pipeline import readers
+import pipeline
 from pipeline.dataset import Dataset
-from pipeline.engine.checks import one_of
 from pipeline.sources.bad_records import shown
-from pipeline.sources.files import Files, Patterns
-from pipeline.sources.streams import MAX_RECORD_BYTES, compression_of
+from pipeline.sources.files import Files
+from pipeline.sources.streams import MAX_RECORD_BYTES, compression_of, open_bytes
 from pipeline.sources.table_head import Head, Row, TableOptions, first_head
 
-FORMATS = ("text", "tsv", "csv", "jsonl", "parquet", "parallel")
+FORMATS = ("text", "tsv", "csv", "jsonl", "parquet", "parallel", "tfrecord", "snapshot")
 
 _EXTENSIONS = {
     ".tsv": "tsv",
@@ -31,62 +29,62 @@ _TELLING_ROWS = 10
 _USUAL_NAMES = {"src", "tgt", "source", "target", "text", "sentence", "label", "id", "input"}
 
 
-def format_of(path: str) -> str:
-    """The format that the extension names, under any compression suffix or shard number."""
-    name = PurePath(path).stem if compression_of(path) else PurePath(path).name
-    return _EXTENSIONS.get(PurePath(re.sub(r"-\d+-of-\d+$", "", name)).suffix.lower(), "text")
-
-
 def read_any(
-    files: Patterns,
+    files: Sequence[str],
     format: str | None = None,
     columns: Sequence[str] | None = None,
-    *,
-    encoding: str = "utf-8",
-    bad_records: str = "error",
     **options: Any,
 ) -> Dataset:
-    """Reads one of `FORMATS`. Further `options` go to that format's reader.
+    """Reads one of `FORMATS`. The `options` go to that format's reader.
 
     `columns` picks among named columns, and names those that have no names: a text file's one,
     the fields of a TSV without a header, or, for "parallel", each of `files`. Left out, two such
-    columns are `src` and `tgt`.
+    columns are `src` and `tgt`. TFRecord files and snapshots come with all their columns.
     """
-    one_of("format", format, (None, *FORMATS))
-    options["bad_records"] = bad_records
+    format = format or _format_of(files)
+    if format == "snapshot":
+        if len(files) > 1:
+            raise ValueError("give one snapshot's folder, or files")
+        return pipeline.read_snapshot(files[0], **options)
+    if format == "tfrecord":
+        return pipeline.read_tfrecord(files, **options)
     if format == "parallel":
-        sides = [files] if isinstance(files, str | os.PathLike) else list(files)
-        names = columns or _default_names(len(sides))
-        if len(names) != len(sides):
-            raise ValueError(f"{len(sides)} parallel files need as many columns, not {list(names)}")
-        by_column = dict(zip(names, sides, strict=True))
-        return readers.read_parallel(by_column, encoding=encoding, **options)
-    found = Files.find(files)
-    paths, format = [file.path for file in found], format or _common_format(found)
-    if format == "parquet":
-        if encoding != "utf-8":
-            raise ValueError("Parquet holds UTF-8 text, so it takes no encoding")
-        return readers.read_parquet(paths, columns, **options)
-    options["encoding"] = encoding
+        names = columns or _default_names(len(files))
+        if len(names) != len(files):
+            raise ValueError(f"{len(files)} parallel files need as many columns, not {list(names)}")
+        return pipeline.read_parallel(dict(zip(names, files, strict=True)), **options)
     if format == "tsv":
-        return _read_tsv(found, columns, options)
+        return _read_tsv(files, columns, options)
     if format != "text":
-        reader = readers.read_csv if format == "csv" else readers.read_jsonl
-        return reader(paths, columns, **options)
+        return getattr(pipeline, f"read_{format}")(files, columns, **options)
     if columns and len(columns) > 1:
         raise ValueError(
-            f"{paths[0]} is read as text, which has one column, not {list(columns)}; give the"
+            f"{files[0]} is read as text, which has one column, not {list(columns)}; give the"
             " format, such as tsv or parallel"
         )
-    lines = readers.read_text(paths, **options)
+    lines = pipeline.read_text(files, **options)
     return lines.rename(text=columns[0]) if columns else lines
 
 
-def _common_format(files: Files) -> str:
-    formats = {format_of(file.path): file.path for file in files}
+def _format_of(patterns: Sequence[str]) -> str:
+    if Path(patterns[0]).is_dir():
+        return "snapshot"
+    files = Files.find(patterns)
+    formats = {_format_in_name(file.path): file.path for file in files}
     if len(formats) > 1:
         raise ValueError(f"the files have several formats, {formats}; read one at a time")
-    return next(iter(formats))
+    if format := next(iter(formats)):
+        return format
+    # TFRecord shards often have no extension. They start with a length below 4 GiB.
+    with open_bytes(files[0]) as stream:
+        return "tfrecord" if stream.read(8)[4:] == bytes(4) else "text"
+
+
+def _format_in_name(path: str) -> str | None:
+    """By the extension, under any compression suffix or shard number."""
+    name = (PurePath(path).stem if compression_of(path) else PurePath(path).name).lower()
+    suffix = PurePath(re.sub(r"-\d+-of-\d+$", "", name)).suffix
+    return _EXTENSIONS.get(suffix, "tfrecord" if ".tfrec" in name else None)
 
 
 def _default_names(count: int) -> list[str]:
@@ -94,21 +92,23 @@ def _default_names(count: int) -> list[str]:
     return usual.get(count) or [f"column{number}" for number in range(1, count + 1)]
 
 
-def _read_tsv(files: Files, columns: Sequence[str] | None, options: dict[str, Any]) -> Dataset:
-    paths, header = [file.path for file in files], options.get("header")
+def _read_tsv(
+    paths: Sequence[str], columns: Sequence[str] | None, options: dict[str, Any]
+) -> Dataset:
+    header, encoding = options.get("header"), options.get("encoding", "utf-8")
     separator, skipped = options.get("separator", "\t"), options.get("skip_lines", 0)
     limit = options.get("max_record_bytes", MAX_RECORD_BYTES)
     table = TableOptions(None, separator, False, None, skipped)
-    head = first_head(files, table, options["encoding"], limit)
+    head = first_head(Files.find(paths), table, encoding, limit)
     rows = [row.fields for row in head.rows]
     if not rows or header or (header is None and _starts_with_header(head, bool(columns))):
-        return readers.read_tsv(paths, columns, **options)
+        return pipeline.read_tsv(paths, columns, **options)
     names = _default_names(median_high(map(len, rows)))
     if len(names) == 1 and "separator" not in options:
         head.check_separator()
     if columns and not set(columns) < set(names):
-        return readers.read_tsv(paths, columns, **options)
-    table_rows = readers.read_tsv(paths, names, **options)
+        return pipeline.read_tsv(paths, columns, **options)
+    table_rows = pipeline.read_tsv(paths, names, **options)
     return table_rows.select(columns) if columns else table_rows
 
 

@@ -2,7 +2,7 @@ import pytest
 from sources.saving import saved
 
 from pipeline import DataError
-from pipeline.read_any import read_any
+from pipeline.cli.formats import read_any
 
 PAIR = {"src": "a b", "tgt": "c"}
 
@@ -25,14 +25,26 @@ PAIR = {"src": "a b", "tgt": "c"}
     ],
 )
 def test_the_name_picks_the_reader(tmp_path, name, text, columns, expected):
-    assert list(read_any(saved(tmp_path / name, text), columns=columns)) == expected
+    assert list(read_any([saved(tmp_path / name, text)], columns=columns)) == expected
 
 
 def test_a_given_format(tmp_path):
     files = [saved(tmp_path / "a.en", "a b\n"), saved(tmp_path / "a.csv", "c\n")]
     assert list(read_any(files, "parallel")) == [PAIR]
-    assert list(read_any(files[0], "tsv", separator=" ")) == [{"src": "a", "tgt": "b"}]
+    assert list(read_any(files[:1], "tsv", separator=" ")) == [{"src": "a", "tgt": "b"}]
     with pytest.raises(ValueError, match="several formats"):
         read_any(files)
     with pytest.raises(DataError, match="separator=';'"):
-        read_any(saved(tmp_path / "a.tsv", "a;b\nc;d\n"))
+        read_any([saved(tmp_path / "a.tsv", "a;b\nc;d\n")])
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["English\tGerman\n" + "a b\tc\n" * 10, "source\tQuelle\n" + "a\tb\n" * 10],
+    ids=range(2),
+)
+def test_a_first_line_that_could_be_either_is_not_guessed(tmp_path, text):
+    files = [saved(tmp_path / "a.tsv", text)]
+    with pytest.raises(DataError, match=r"line 1: .*header=True or header=False"):
+        read_any(files)
+    assert len(list(read_any(files, header=False))) == 11
