@@ -76,7 +76,10 @@ def _fill_in_waves(lengths: np.ndarray, widths: np.ndarray) -> np.ndarray:
 
 @lru_cache(maxsize=4)
 def _shuffled(bits: int) -> np.ndarray:
-    """The examples of the largest window whose size has so many bits, in a fixed random order."""
+    """The examples of the largest window whose size has so many bits, in a fixed random order.
+
+    Leaving out those that a smaller window lacks gives that window's own `permutation`.
+    """
     return permutation((1 << bits) - 1, 0) + 1
 
 

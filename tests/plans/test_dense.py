@@ -149,6 +149,8 @@ def test_rows_are_no_more_than_grains(name):
 
 def test_the_plan_is_the_same_on_every_machine():
     # Saved iterator states count the rows of a plan, so a new digest makes them stale.
-    plan = plan_dense(np.stack(translations(), axis=1), np.array([256, 256]))
-    digest = hashlib.sha256(np.concatenate(plan).astype("<i8").tobytes()).hexdigest()
-    assert digest[:16] == "a54375155e1b8c25"
+    digest = hashlib.sha256()
+    for columns, width in CORPORA.values():
+        plan = plan_dense(np.stack(columns, axis=1), np.full(len(columns), width))
+        digest.update(np.concatenate(plan).astype("<i8").tobytes())
+    assert digest.hexdigest()[:16] == "96045316070b06ab"
