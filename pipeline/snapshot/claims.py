@@ -133,6 +133,10 @@ def forget_lock(folder: Folder, run: str) -> None:
         os.remove(_lock_path(folder, run))
 
 
+def is_claim(name: str) -> bool:
+    return _CLAIM_NAME.fullmatch(name) is not None
+
+
 def live_claims(folder: Folder, expiry_seconds: float) -> dict[str, str]:
     """The role of each writer that is at work in the folder, by its run."""
     claims = filter(None, map(_CLAIM_NAME.fullmatch, folder.names()))

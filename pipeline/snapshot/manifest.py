@@ -21,6 +21,7 @@ FORMAT_VERSION = 1
 _MAGIC = b"PIPESNAP"
 INDEX_ENTRY = np.dtype([("rows", "<u4"), ("size", "<u8"), ("checksum", "<u8")])
 SHARD_NAME = re.compile(r"[0-9a-f]{16}(-[0-9a-f]+)+\.shard")
+REMEDY = 'write it again with mode="write", or remove it with `pipeline snapshot clean --all`'
 
 
 @dataclass(frozen=True)
@@ -113,6 +114,3 @@ class Manifest:
     def borders_digest(self) -> str:
         """Snapshots that agree in this are shuffled alike."""
         return xxh3_64_hexdigest(self.first_rows.astype("<i8").tobytes(), self.value_bytes)
-
-
-REMEDY = 'write it again with mode="write", or remove it with `pipeline snapshot clean --all`'

@@ -1,7 +1,9 @@
 """`read_snapshot`: a finished snapshot as a dataset, without the recipe that made it."""
 
 from pipeline.dataset import Dataset
+from pipeline.snapshot.catalog import current
 from pipeline.snapshot.options import pinned_prefix, read_options
+from pipeline.snapshot.source import Stored
 from pipeline.sources.files import PathLike
 
 
@@ -17,9 +19,6 @@ def read_snapshot(
 
     It has an exact `len`, can be indexed, and `shuffle` mixes all of it in bounded memory.
     """
-    from pipeline.snapshot.catalog import current
-    from pipeline.snapshot.source import Stored
-
     options = read_options(num_reader_threads, reader_buffer_size)
     return Dataset(
         Stored(*current(path, snapshot_name, pinned_prefix(reader_path_prefix)), options)

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.engine.block import START, Position
 from pipeline.engine.table import PLACE
 
 
@@ -25,14 +24,6 @@ class Place(NamedTuple):
                 " other content, since the state was saved"
             )
         return self._replace(blocks=blocks)
-
-
-def folded(position: Position | None) -> Position:
-    """The same position with nothing to skip, so that resuming seeks."""
-    state, skip = position or START
-    if not skip:
-        return state, 0
-    return Place(*state or ()).after(skip), 0
 
 
 def place_in(path: str, level: str, key: np.ndarray) -> str:

@@ -6,8 +6,6 @@ import sys
 import time
 from typing import Any
 
-from pipeline.engine.stage import Stage
-
 _DELAY_SECONDS = 1.0
 _LOG_INTERVAL_SECONDS = 30.0  # Where the output is a file, and not a terminal.
 
@@ -18,10 +16,6 @@ class Progress:
         self._due = time.monotonic() + _DELAY_SECONDS if show and sys.stderr else None
         self._done, self._note = 0, ""
         self._bar: Any = None
-
-    @classmethod
-    def of_build(cls, path: str, upstream: Stage, show: bool) -> Progress:
-        return cls(f"snapshot {path!r}", upstream.length, upstream.level, show)
 
     def advance(self, amount: int, note: str = "") -> None:
         if self._bar is None and self._due is not None and time.monotonic() >= self._due:

@@ -20,7 +20,13 @@ from pipeline.snapshot.manifest import Manifest
 from pipeline.snapshot.options import WriteOptions
 from pipeline.snapshot.progress import Progress
 from pipeline.snapshot.store import Store
-from pipeline.snapshot.watched import all_unchanged, settle, stamp_of, stamps_of_named, unchanged
+from pipeline.snapshot.watched import (
+    all_unchanged,
+    first_changed,
+    settle,
+    stamps_of_named,
+    unchanged,
+)
 from pipeline.snapshot.writing import ShardWriter, jobs_of
 from pipeline.sources.files import File
 
@@ -31,6 +37,7 @@ Rows = tuple[Columns, Counts]
 
 _LONGEST_POLL_SECONDS = 2.0
 _MOST_LISTED_INPUTS = 100
+_CHANGED = "changed while its snapshot was being written"
 
 
 @dataclass
@@ -41,7 +48,7 @@ class Session:
     name: str
     files: list[File]
     strings: set[str]  # Any of them may name a file that a function reads.
-    rewrite: bool
+    rewrite: bool  # Whether the first manifest found is to be replaced.
     manifest: Manifest | None = None
 
     def __post_init__(self) -> None:
@@ -69,12 +76,9 @@ class Session:
         return found if found and found.checksum != self._rejected else None
 
     def note_use(self) -> None:
-        """Makes it the one that `read_snapshot` opens, and clears up after writers that lost."""
         if not self._noted:
             self._noted = True
-            self.store.mark_latest()
-            if any(name.endswith((".stream", ".build")) for name in self.store.folder.names()):
-                self.store.sweep_quietly()
+            self.store.note_use()
 
     def stream(self, workers: Workers) -> Generator[Rows, None, None]:
         """Upstream's rows. They are stored on the way, unless another process is at that."""
@@ -98,8 +102,8 @@ class Session:
             except Exception:
                 yield from held
                 raise
-            if changed := self._changed_input():
-                warnings.warn(f"{changed}, so the snapshot was not kept", stacklevel=1)
+            if changed := first_changed(self.files):
+                warnings.warn(f"{changed} {_CHANGED}, so the snapshot was not kept", stacklevel=1)
             else:
                 self._publish(manifest, claim)
         yield from held
@@ -108,8 +112,8 @@ class Session:
         self, workers: Workers, executor: Executor | None = None, show: bool = True
     ) -> Manifest:
         """Writes the snapshot at full speed, or waits for the process that is doing so."""
-        started = time.monotonic()
-        with Progress.of_build(self.store.root.path, self.upstream, show) as progress:
+        started, title = time.monotonic(), f"snapshot {self.store.root.path!r}"
+        with Progress(title, self.upstream.length, self.upstream.level, show) as progress:
             while not (manifest := self.finished()):
                 with self.store.claimed("build") as claim:
                     if claim and not self.finished():
@@ -138,10 +142,10 @@ class Session:
                 executor,
                 progress,
             )
-        if changed := self._changed_input():
+        if changed := first_changed(self.files):
             for receipt in self.store.receipts():  # Any part may have read the new content.
                 self.store.folder.remove(receipt)
-            raise DataError(f"{changed}; run again")
+            raise DataError(f"{changed} {_CHANGED}; run again")
         self._publish(manifest, claim)
 
     def _writer(self, claim: Claim) -> ShardWriter:
@@ -155,12 +159,6 @@ class Session:
     def _look_at_inputs(self) -> None:
         settle(file.path for file in self.files)
         self._watched = stamps_of_named(self.strings)
-
-    def _changed_input(self) -> str | None:
-        for file in self.files:
-            if stamp_of(file.path) != f"{file.size}:{file.stamp}":
-                return f"{file.path} changed while its snapshot was being written"
-        return None
 
     def _publish(self, manifest: Manifest, claim: Claim) -> None:
         if self.finished():  # Another writer came first, and its snapshot may have readers.

@@ -10,13 +10,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pipeline.engine.block import START, Counts, Cursor, Position, Step, Steps, add_counts
+from pipeline.engine.block import START, Counts, Step, Steps, add_counts
 from pipeline.engine.checks import one_of
 from pipeline.engine.stage import SETTING, Request, Stage, Transform
 from pipeline.engine.table import EMPTY, SALT, Columns, Table, make_keys
-from pipeline.engine.threads import Workers, default_threads
+from pipeline.engine.threads import Workers
 from pipeline.engine.values import Spec
 from pipeline.snapshot.compression import compression_named
+from pipeline.snapshot.fingerprint import Fingerprint
+from pipeline.snapshot.folders import folder_at
+from pipeline.snapshot.manifest import FORMAT_VERSION, Manifest
 from pipeline.snapshot.options import (
     DEFAULT_EXPIRY_SECONDS,
     DEFAULT_SHARD_BYTES,
@@ -27,18 +30,14 @@ from pipeline.snapshot.options import (
     read_options,
     setting,
 )
-from pipeline.snapshot.place import Place, folded, place_in
+from pipeline.snapshot.place import Place, place_in
+from pipeline.snapshot.session import Session
+from pipeline.snapshot.source import Stored
+from pipeline.snapshot.store import Store
 from pipeline.sources.files import PathLike
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
-
-    from pipeline.snapshot.fingerprint import Fingerprint
-    from pipeline.snapshot.manifest import Manifest
-    from pipeline.snapshot.session import Session
-    from pipeline.snapshot.source import Stored
-
-# The rest of the package is imported on use, which keeps `import pipeline` quick.
 
 MODES = ("auto", "read", "write", "passthrough")
 
@@ -55,22 +54,21 @@ class Snapshot(Transform):
     reading: ReadOptions = field(default=ReadOptions(), metadata=SETTING, repr=False)
     prefixes: tuple[str, str] = field(default=("", ""), metadata=SETTING, repr=False)
     expiry_seconds: float = field(default=DEFAULT_EXPIRY_SECONDS, metadata=SETTING, repr=False)
+    # False while the recipe is being written, when its functions may be unfinished.
+    is_fresh: bool = field(default=False, metadata=SETTING, repr=False)
 
     @property
     def length(self) -> int | None:
         if (length := self.upstream.length) is not None or self.mode == "passthrough":
             return length
-        # Other stages ask while the recipe is being written, when its functions may be unfinished.
-        manifest = self._session.finished() if "_is_fresh" in vars(self) else None
+        manifest = self._session.finished() if self.is_fresh else None
         return manifest.rows if manifest else None
 
     def parameters(self) -> dict[str, Any]:
         return {"name": self.snapshot_name, "stored": self.mode != "passthrough"}
 
     def refreshed(self) -> Snapshot:
-        fresh = replace(self, upstream=self.upstream.refreshed())
-        vars(fresh)["_is_fresh"] = True
-        return fresh
+        return replace(self, upstream=self.upstream.refreshed(), is_fresh=True)
 
     def spec(self) -> dict[str, Spec]:
         return self.upstream.spec()
@@ -92,8 +90,6 @@ class Snapshot(Transform):
         return fingerprint
 
     def check_functions(self) -> None:
-        from pipeline.snapshot.fingerprint import Fingerprint
-
         fingerprint = Fingerprint()
         for stage in self.upstream.lineage():
             for function in stage.functions():
@@ -102,12 +98,6 @@ class Snapshot(Transform):
 
     @cached_property
     def _session(self) -> Session:
-        from pipeline.snapshot.fingerprint import Fingerprint
-        from pipeline.snapshot.folders import folder_at
-        from pipeline.snapshot.manifest import FORMAT_VERSION
-        from pipeline.snapshot.session import Session
-        from pipeline.snapshot.store import Store
-
         fingerprint, options = Fingerprint(), self.writing
         storage = (FORMAT_VERSION, options.compression, options.shard_size_bytes)
         fingerprint.add((storage, self.snapshot_name, self.upstream))
@@ -134,8 +124,6 @@ class Snapshot(Transform):
     def built(
         self, workers: Workers, executor: Executor | None = None, show: bool = True
     ) -> Stored:
-        from pipeline.snapshot.source import Stored
-
         session = self._session
         manifest = self._finished() or session.build(workers, executor, show)
         session.note_use()
@@ -146,11 +134,11 @@ class Snapshot(Transform):
     def slice(self, start: int, stop: int) -> Table | None:
         if self.mode == "passthrough":
             return self.upstream.slice(start, stop)
-        with Workers(default_threads()) as workers:
+        with Workers() as workers:
             return self.built(workers).rows_between(start, stop, as_source=False)
 
-    def open(self, request: Request, position: Position | None = None) -> Cursor:
-        return super().open(request, position if self.mode == "passthrough" else folded(position))
+    def advanced(self, state: Any, rows: int) -> Place | None:
+        return None if self.mode == "passthrough" else Place(*state or ()).after(rows)
 
     def steps(self, request: Request, state: Any) -> Steps:
         if self.mode == "passthrough":
@@ -192,7 +180,7 @@ class Snapshot(Transform):
 def _numbered(table: Columns, first: int, request: Request) -> Columns:
     keys = make_keys(0, np.arange(first, first + len(table)))
     keys[:, SALT] = request.epoch
-    return Columns(table.columns, keys)
+    return table.with_columns({}, keys)
 
 
 def add_snapshot(

@@ -7,13 +7,14 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pipeline.errors import DataError
 from pipeline.snapshot.claims import (
     Claim,
     Role,
     forget_lock,
+    is_claim,
     is_locked,
     live_claims,
     new_id,
@@ -50,9 +51,8 @@ class Store:
 
     def siblings(self) -> list[Store]:
         """The stores of every fingerprint under the root."""
-        settings = (self.reader_prefix, self.writer_prefix, self.expiry_seconds)
         names = filter(FINGERPRINT.fullmatch, self.root.names())
-        return [Store(self.root, name, *settings) for name in names]
+        return [replace(self, fingerprint=name) for name in names]
 
     def load(self, name: str = MANIFEST) -> Manifest | None:
         try:
@@ -132,6 +132,12 @@ class Store:
         self.folder.put(MANIFEST, manifest.to_bytes(), f"{run}-1.tmp")
         self.root.sync()
 
+    def note_use(self) -> None:
+        """Makes it the one that `read_snapshot` opens, and clears up after writers that lost."""
+        self.mark_latest()
+        if any(map(is_claim, self.folder.names())):
+            self.sweep_quietly()
+
     def mark_latest(self) -> None:
         """Points `read_snapshot` at this snapshot."""
         with suppress(OSError):  # A reader may have no right to write.
@@ -166,7 +172,7 @@ class Store:
     def sweep(self, *, keep_parts: bool = True) -> None:
         for folder, name in self.leftovers(keep_parts=keep_parts):
             folder.remove(name)
-            if name.endswith((".stream", ".build")):
+            if is_claim(name):
                 forget_lock(self.folder, name.partition(".")[0])
         self.shards_written.remove_if_empty()
         self.folder.remove_if_empty()

@@ -33,11 +33,19 @@ def settle(paths: Iterable[str]) -> None:
 def stamp_of(path: str) -> str:
     """Empty if there is no such file. A pattern's stamp is a digest of the names it matches."""
     try:
-        file = File.at(path)
+        return _stamp(File.at(path))
     except (OSError, ValueError):
         matches = [] if is_url(path) else _matches(path)
         return xxh3_64_hexdigest(ascii(matches).encode()) if matches else ""
+
+
+def _stamp(file: File) -> str:
     return f"{file.size}:{file.stamp}"
+
+
+def first_changed(files: Iterable[File]) -> str | None:
+    """The path of a file that is no longer as it was listed."""
+    return next((file.path for file in files if stamp_of(file.path) != _stamp(file)), None)
 
 
 def _matches(pattern: str) -> list[str]:
@@ -68,4 +76,4 @@ def unchanged(stamps: Mapping[str, str]) -> dict[str, str]:
 
 
 def all_unchanged(stamps: Mapping[str, str]) -> bool:
-    return len(unchanged(stamps)) == len(stamps)
+    return unchanged(stamps) == stamps

@@ -64,7 +64,9 @@ def test_a_write_that_is_left_cleans_up(cache, threads):
 
 
 def test_an_interrupted_writer_cleans_up(cache):
-    with paused_writer(cache) as writer:
+    # Python misses a signal that comes just before it blocks, as in input(), until it wakes.
+    naps = "print(flush=True); [time.sleep(0.01) for _ in range(6000)]; "
+    with paused_writer(cache, naps) as writer:
         writer.send_signal(signal.SIGINT)
         writer.wait(10)
     assert (manifests(cache), leftovers(cache)) == ([], [])
