@@ -2,7 +2,7 @@
 
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -18,6 +18,7 @@ class Cut(Transform):
     """One side of the cut after `count` rows."""
 
     count: int
+    takes: ClassVar[bool]  # Whether it keeps the rows before the cut.
 
     @property
     def splits(self) -> bool:
@@ -37,36 +38,33 @@ class Cut(Transform):
 
     def _by_count(self, request: Request, state: Any) -> Steps:
         position, seen = state or (START, 0)
-        taking = isinstance(self, Take)
-        if taking and seen >= self.count:
+        if self.takes and seen >= self.count:
             return
         with closing(self.upstream.open(request, position)) as blocks:
             for block in blocks:
                 before = min(self.count - seen, len(block.table))
                 seen += before
-                if taking:
+                if self.takes:
                     block = block.head(before)
                 elif before:
                     block = block.tail(before)._replace(counts=block.counts)
                 yield Step(block.table, (block.end, seen), block.counts, block.ends_pass)
-                if taking and seen >= self.count:
+                if self.takes and seen >= self.count:
                     return
 
     def _by_key(self, request: Request, state: Any, chunks: range) -> Steps:
+        """Chunks come in any order, so a row's side is told by the key of the row at the cut."""
         position, seen, (chunk, place) = state or (START, 0, self._key_at_cut(request, chunks))
-        taking, chunks = (
-            isinstance(self, Take),
-            chunks if request.chunks is None else request.chunks,
-        )
+        chunks = chunks if request.chunks is None else request.chunks
         before, through = (len(range(chunks.start, chunk + i, chunks.step)) for i in (0, 1))
-        request = request._replace(chunks=chunks[:through] if taking else chunks[before:])
+        request = request._replace(chunks=chunks[:through] if self.takes else chunks[before:])
         with closing(self.upstream.open(request, position)) as blocks:
-            while not (taking and seen >= self.count) and (block := next(blocks, None)):
+            while not (self.takes and seen >= self.count) and (block := next(blocks, None)):
                 keys = block.table.keys
                 early = np.where(
                     keys[:, CHUNK] == chunk, keys[:, PLACE] < place, keys[:, CHUNK] < chunk
                 )
-                table = block.table.take(np.flatnonzero(early == taking))
+                table = block.table.take(np.flatnonzero(early == self.takes))
                 seen += len(table)
                 yield Step(table, (block.end, seen, (chunk, place)), block.counts)
 
@@ -84,6 +82,7 @@ class Cut(Transform):
 @dataclass(frozen=True, eq=False, repr=False)
 class Take(Cut):
     name = "take"
+    takes = True
 
     @property
     def length(self) -> int | None:
@@ -105,6 +104,7 @@ class Take(Cut):
 @dataclass(frozen=True, eq=False, repr=False)
 class Skip(Cut):
     name = "skip"
+    takes = False
 
     @property
     def length(self) -> int | None:

@@ -14,6 +14,7 @@ def ordered_chunks(stage: Stage) -> range | None:
     """
     if not isinstance(stage, Transform):
         return stage.chunks
+    # `map_blocks` may change the rows, whose keys then only say about where they are from.
     above = None if isinstance(stage, MapBlocks) else ordered_chunks(stage.upstream)
     if above is None or stage.name in ("take", "skip"):
         return above
