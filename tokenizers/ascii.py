@@ -10,7 +10,8 @@ import numpy as np
 
 from pipeline.columns import Ragged, Text
 from pipeline.columns.spans import span_indices
-from pipeline.tokenizers.base import Tokenizer, utf8_of
+from pipeline.tokenizers.base import Tokenizer
+from pipeline.tokenizers.lists import utf8_of
 from pipeline.tokenizers.rows import Room, drop_values, rows_holding, spaced
 
 _SYMBOLS = (

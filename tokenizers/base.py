@@ -5,7 +5,6 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -13,16 +12,15 @@ from numpy.typing import ArrayLike
 
 from pipeline.columns import Bytes, Ragged, Text
 from pipeline.columns.hashing import scramble
-from pipeline.columns.spans import copy_spans, offsets_of, span_indices
-from pipeline.errors import DataError
+from pipeline.columns.spans import span_indices
 from pipeline.tokenizers.lazy import lazy
-from pipeline.tokenizers.rows import Room, rows_ended_by, slices_of_size
+from pipeline.tokenizers.lists import as_text, compact, parts_of
+from pipeline.tokenizers.rows import Room, slices_of_size
 from pipeline.tokenizers.threads import default_threads, run_all
 
 Texts = Iterable[str] | Bytes
 # Enough text to hide the cost of a call into NumPy, and little enough to stay in the CPU's cache.
 _PART_BYTES = 2 << 20
-_SAMPLE_SIZE = 64
 
 
 class Tokenizer(ABC):
@@ -49,7 +47,7 @@ class Tokenizer(ABC):
 
     def encode(self, text: str) -> np.ndarray:
         """The ids of one text, without special ids."""
-        return self.encode_column(self._as_text([text])).values
+        return self.encode_column(as_text([text])).values
 
     def encode_batch(self, texts: Texts) -> Ragged:
         """The ids of each text, without special ids. A large batch uses several CPUs."""
@@ -61,10 +59,10 @@ class Tokenizer(ABC):
 
         def encode(part: slice) -> Ragged:
             own_keys = None if keys is None else keys[part]
-            return self.encode_column(self._as_text(rows[part]), keys=own_keys)
+            return self.encode_column(as_text(rows[part]), keys=own_keys)
 
-        parts = _parts_of(rows, threads, self._least_for_thread)
-        return _compact(run_all([partial(encode, part) for part in parts], threads), threads)
+        parts = parts_of(rows, threads, self._least_for_thread, _PART_BYTES)
+        return compact(run_all([partial(encode, part) for part in parts], threads), threads)
 
     def encode_column(
         self, texts: Text, *, bos: bool = False, eos: bool = False, keys: np.ndarray | None = None
@@ -220,63 +218,3 @@ class Tokenizer(ABC):
         first = self._texts_sampled
         self._texts_sampled += count
         return np.arange(first, first + count, dtype=np.uint64)
-
-    @staticmethod
-    def _as_text(rows: list[Any] | Bytes) -> Text:
-        if isinstance(rows, Text):
-            return rows
-        try:
-            encoded = list(map(str.encode, rows))
-        except (TypeError, UnicodeError):
-            encoded = list(map(utf8_of, rows))
-        joined = rows_ended_by(b"\xff".join([*encoded, b""]), 0xFF)  # UTF-8 has no such byte.
-        return Text.from_spans(joined.buffer, joined.starts, joined.lengths)
-
-
-def utf8_of(text: Any) -> bytes:
-    """The UTF-8 of a text given as `str` or `bytes`."""
-    if not isinstance(text, str | bytes):
-        raise TypeError(f"a text must be str, not {type(text).__name__}")
-    try:
-        return (text if isinstance(text, str) else text.decode()).encode()
-    except UnicodeError as error:
-        raise DataError(f"the text {text[:40]!r} is not valid Unicode: {error}") from None
-
-
-def sample_of(texts: list[Any]) -> tuple[bytes, int]:
-    """Some of the texts, joined, and how many times more there are. Measuring all is slow."""
-    step = len(texts) // _SAMPLE_SIZE | 1  # Odd, since sources and targets often alternate.
-    return b" ".join(map(utf8_of, texts[::step])), step
-
-
-def _parts_of(rows: list[Any] | Bytes, threads: int, least: int) -> list[slice]:
-    """Runs of rows, as many for each thread."""
-    if isinstance(rows, Bytes):
-        size = int(rows.lengths.sum())
-    else:
-        some, times = sample_of(rows)
-        size = times * len(some)
-    if size <= 2 * least or len(rows) < 2:
-        return [slice(None)]
-    threads = min(threads, size // least)
-    count = min(threads * -(-size // (_PART_BYTES * threads)), len(rows))
-    return [slice(len(rows) * i // count, len(rows) * (i + 1) // count) for i in range(count)]
-
-
-def _compact(parts: list[Ragged], threads: int) -> Ragged:
-    """The rows of all parts, end to end."""
-    if len(parts) == 1:
-        return Ragged(parts[0].values, parts[0].offsets)
-    offsets = offsets_of(np.concatenate([part.lengths for part in parts]))
-    values = np.empty(offsets[-1], np.int32)
-
-    def copy(part: Ragged, row: int) -> None:
-        # Rows that abut move together.
-        starts, places = part.starts, offsets[row : row + len(part) + 1]
-        runs = np.flatnonzero(np.diff(starts - places[:-1], prepend=np.inf))
-        sizes = np.diff(places[runs], append=places[-1])
-        copy_spans(part.buffer, starts[runs], values, places[runs], sizes)
-
-    rows = accumulate(map(len, parts), initial=0)
-    run_all([partial(copy, *pair) for pair in zip(parts, rows, strict=False)], threads)
-    return Ragged(values, offsets)

@@ -7,9 +7,10 @@ from abc import abstractmethod
 import numpy as np
 
 from pipeline.columns import Bytes, Ragged, Text
-from pipeline.tokenizers.base import Tokenizer, utf8_of
+from pipeline.tokenizers.base import Tokenizer
 from pipeline.tokenizers.cache import WordCache
 from pipeline.tokenizers.lazy import lazy
+from pipeline.tokenizers.lists import utf8_of
 from pipeline.tokenizers.rows import Room, ids_from_lists
 from pipeline.tokenizers.words import split_words
 

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from pipeline.columns import Ragged, Text
-from pipeline.tokenizers.base import Tokenizer, utf8_of
+from pipeline.tokenizers.base import Tokenizer
+from pipeline.tokenizers.lists import utf8_of
 from pipeline.tokenizers.rows import Room, spaced
 
 _SPECIALS = 3

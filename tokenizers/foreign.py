@@ -61,6 +61,10 @@ def _wrap(tokenizer: Any) -> Tokenizer:
     if "sentencepiece" in libraries:
         from pipeline.tokenizers.sentencepiece import SentencePieceTokenizer
 
+        if tokenizer._reverse:
+            raise ValueError(
+                "give a SentencePieceProcessor without reverse=True, and map() to reverse"
+            )
         samples = tokenizer._enable_sampling
         sampling = (tokenizer._nbest_size, tokenizer._alpha) if samples else ()
         return SentencePieceTokenizer(tokenizer.serialized_model_proto(), *sampling)

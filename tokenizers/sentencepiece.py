@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,10 @@ import numpy as np
 
 from pipeline.columns import Bytes, Ragged, Text
 from pipeline.errors import DataError
-from pipeline.tokenizers.base import Texts, Tokenizer, sample_of, utf8_of
+from pipeline.tokenizers.base import Texts, Tokenizer
 from pipeline.tokenizers.files import FilePath, digest
 from pipeline.tokenizers.lazy import lazy
+from pipeline.tokenizers.lists import sample_of, utf8_of
 from pipeline.tokenizers.rows import Room
 from pipeline.tokenizers.spm_library import SpmLibrary
 from pipeline.tokenizers.spm_model import BPE, UNIGRAM, SpmModel
@@ -63,7 +65,7 @@ class SentencePieceTokenizer(Tokenizer):
             raise ValueError(f"nbest_size must be at most {_MOST_NBEST}, or -1 to sample from all")
         if not 0 <= alpha < math.inf:
             raise ValueError(f"alpha must be a number that is not negative, not {alpha}")
-        self.nbest_size, self.alpha, self.seed = int(nbest_size), float(alpha), seed
+        self.nbest_size, self.alpha, self.seed = int(nbest_size), float(alpha), operator.index(seed)
         self.samples = nbest_size not in (0, 1)
         self._content = spm_model if isinstance(spm_model, bytes) else Path(spm_model).read_bytes()
         try:
@@ -103,7 +105,8 @@ class SentencePieceTokenizer(Tokenizer):
             raise
 
     def encode_batch(self, texts: Texts) -> Ragged:
-        if isinstance(texts, list) and not self.samples:
+        # The library would take `bytes` that are not UTF-8.
+        if isinstance(texts, list) and not self.samples and bytes not in set(map(type, texts)):
             with suppress(TypeError, RuntimeError, UnicodeError):  # The other way names the cause.
                 if not self._repays_cache(texts):
                     return self._library.encode_list(texts, in_parallel=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import chain
 from typing import Any, NamedTuple
@@ -73,6 +73,8 @@ def _calls_of(processor: Any) -> _Calls:
 
 
 def _joined(buffers: list[Any]) -> Ragged:
-    lengths = np.fromiter(map(len, map(memoryview, buffers)), np.int64, len(buffers))
+    # The binding's buffers do not tell their lengths. A view does, far sooner than an array.
+    views: Iterator[Any] = map(memoryview, buffers)
+    lengths = np.fromiter(map(len, views), np.int64, len(buffers))
     values = np.frombuffer(bytearray().join(buffers), np.int32)
     return Ragged.from_spans(values, lengths.cumsum() - lengths, lengths)

@@ -14,7 +14,11 @@ from pipeline.tokenizers.trie import is_continuation, one_id_a_character
 MARK = "▁".encode()
 WHITESPACE = b" \t\n\f\r"
 UNIGRAM, BPE = 1, 2
-_NORMAL, _UNKNOWN, _USER_DEFINED, _UNUSED, _BYTE = 1, 2, 4, 5, 6
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
+# The numbers of the fields in sentencepiece_model.proto: of the model, its trainer, its normaliser.
+_PIECES, _TRAINER, _NORMALIZER = 1, 2, 3
+_MODEL_TYPE, _SPACE_AS_SUFFIX, _BYTE_FALLBACK = 3, 24, 35
+_RULES_NAME, _RULES, _DUMMY_PREFIX, _REMOVES_SPACES, _ESCAPES_SPACES = range(1, 6)
 # No rule of these normalisers reads across whitespace or NUL.
 _STANDARD_RULES = (b"nmt_nfkc", b"nfkc", b"nmt_nfkc_cf", b"nfkc_cf", b"identity")
 _UNKNOWN_PENALTY = np.float32(10)
@@ -30,17 +34,23 @@ class SpmModel:
     """
 
     def __init__(self, content: bytes) -> None:
-        texts, pieces, rest = _read_pieces(content)
+        texts, pieces, specs = _read_pieces(content)
         scores, types = pieces["score"], pieces["type"]
-        trainer, normalizer = (dict(_fields(rest.get(number, b""))) for number in (2, 3))
-        self.kind = trainer.get(3, UNIGRAM)
-        self.keeps_whitespace = not normalizer.get(4, True)
+        # Some converted models have NUL as a piece. The library never matches it.
+        types[texts.buffer.take(texts.starts) == 0] = _CONTROL
+        trainer, normalizer = dict(_fields(specs[_TRAINER])), dict(_fields(specs[_NORMALIZER]))
+        self.kind = trainer.get(_MODEL_TYPE, UNIGRAM)
+        self.keeps_whitespace = not normalizer.get(_REMOVES_SPACES, True)
         self.has_unused = bool((types == _UNUSED).any())
         self.ids = np.flatnonzero((types == _NORMAL) | (types == _USER_DEFINED))
         self.is_symbol = types[self.ids] == _USER_DEFINED
 
         lines = spaced(texts[self.ids], filler=0).buffer.tobytes()
-        self._shortens = b"\0%s\0" % MARK in lines and b" " not in lines and normalizer.get(5, True)
+        self._shortens = (
+            b"\0%s\0" % MARK in lines
+            and b" " not in lines
+            and normalizer.get(_ESCAPES_SPACES, True)
+        )
         self.pieces = rows_ended_by(self.shorten(lines[1:]), 0)
         data = self.pieces.buffer
         before_spaces = data[:-1][data[1:] == ord(" ")]
@@ -51,11 +61,11 @@ class SpmModel:
         self.is_separable = bool(
             self.breaks_at_spaces
             and (self.kind == UNIGRAM or (self.kind == BPE and not self.has_unused))
-            and (normalizer.get(1) in _STANDARD_RULES or not normalizer.get(2))
-            and normalizer.get(3, True)  # add_dummy_prefix
-            and not trainer.get(24)  # treat_whitespace_as_suffix
+            and (normalizer.get(_RULES_NAME) in _STANDARD_RULES or not normalizer.get(_RULES))
+            and normalizer.get(_DUMMY_PREFIX, True)
+            and not trainer.get(_SPACE_AS_SUFFIX)
             # A symbol escapes normalisation, so whitespace in one may or may not end a word.
-            and not (normalizer.get(2) and np.isin(symbols, list(WHITESPACE[1:])).any())
+            and not (normalizer.get(_RULES) and np.isin(symbols, list(WHITESPACE[1:])).any())
         )
 
         # The library scores symbols by their length, and unknown characters below every piece.
@@ -67,7 +77,7 @@ class SpmModel:
         self.scores = self.score_of_id[self.ids]
         #: The id of which a run becomes one. None where unknown text is spelled in bytes.
         self.unknown_id: int | None = None
-        if trainer.get(35):  # byte_fallback
+        if trainer.get(_BYTE_FALLBACK):
             byte_pieces = np.flatnonzero(types == _BYTE)
             self.byte_ids = byte_pieces[np.argsort(texts[byte_pieces].tolist())]
             self.score_of_id[self.byte_ids] = self.byte_scores
@@ -80,13 +90,13 @@ class SpmModel:
         return normalized.replace(MARK, b" ") if self._shortens else normalized
 
 
-def _read_pieces(content: bytes) -> tuple[Bytes, np.ndarray, dict[int, Any]]:
-    """The text of each piece, its score and type, and the model's other fields."""
+def _read_pieces(content: bytes) -> tuple[Bytes, np.ndarray, dict[int, bytes]]:
+    """The text of each piece, its score and type, and the trainer's and normaliser's fields."""
     data = np.frombuffer(content + bytes(512), np.uint8)
     heads, plain = _plain_pieces(data)
     ends = heads + data[heads + 1] + 2
     run_ends = np.flatnonzero(np.append(heads[1:], -1) != ends) + 1
-    runs, rest, position = [], {}, 0
+    runs, specs, position = [], {_TRAINER: b"", _NORMALIZER: b""}, 0
     while position < len(content):
         first = np.searchsorted(heads, position)
         if first < len(heads) and heads[first] == position:
@@ -95,16 +105,16 @@ def _read_pieces(content: bytes) -> tuple[Bytes, np.ndarray, dict[int, Any]]:
             position = int(ends[last - 1])
             continue
         number, value, end = _field(content, position)
-        if number == 1:
+        if number == _PIECES:
             piece = dict(_fields(value))
             (score,) = np.frombuffer(piece.get(2, bytes(4)), "<f4")
             span = content.index(piece[1], position), len(piece[1])
             runs.append(np.array([(*span, score, piece.get(3, _NORMAL))], _PIECE))
-        else:
-            rest[number] = value
+        elif number in specs:
+            specs[number] += value  # Protobuf merges a message that comes twice.
         position = end
     pieces = np.concatenate(runs)
-    return Bytes.from_spans(data, pieces["start"], pieces["length"]), pieces, rest
+    return Bytes.from_spans(data, pieces["start"], pieces["length"]), pieces, specs
 
 
 def _plain_pieces(data: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -103,7 +103,7 @@ class WordPieceTokenizer(WordTokenizer):
         ids = in_parts(spans, lambda part: self._cut_words(spans[part]))
         ids = join_rows(ids, np.searchsorted(filled, parts.borders))
         if names := [match.start() for match in self._names.finditer(raw)]:
-            named = np.unique(rows_holding(lines, np.array(names)))
+            named = np.flatnonzero(np.bincount(rows_holding(lines, np.array(names))))
             ids = replace_rows(ids, named, ids_from_lists([*map(self._encode_text, words[named])]))
         return ids
 

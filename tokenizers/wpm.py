@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
@@ -16,13 +17,7 @@ from pipeline.tokenizers.by_word import WordTokenizer
 from pipeline.tokenizers.files import FilePath, digest, read_lines, require_tokens
 from pipeline.tokenizers.lazy import lazy
 from pipeline.tokenizers.merging import Merger, merge_parts
-from pipeline.tokenizers.rows import (
-    Room,
-    ids_from_lists,
-    replace_rows,
-    rows_ended_by,
-    spaced,
-)
+from pipeline.tokenizers.rows import Room, ids_from_lists, replace_rows, rows_ended_by, spaced
 from pipeline.tokenizers.trie import one_id_a_character
 from pipeline.tokenizers.words import LONGEST_KEY, split_words
 
@@ -52,7 +47,8 @@ class WpmTokenizer(WordTokenizer):
     ) -> None:
         if not 0 <= merge_prob <= 1:
             raise ValueError(f"merge_prob must lie in 0 to 1, not {merge_prob}")
-        self.merge_prob, self.samples, self.seed = float(merge_prob), merge_prob < 1, seed
+        self.merge_prob, self.samples = float(merge_prob), merge_prob < 1
+        self.seed = operator.index(seed)
         pieces = (line.strip().partition("\t")[0] for line in read_lines(vocab_filepath))
         self._pieces = [piece for piece in pieces if piece]
         self._ids = {piece: id for id, piece in enumerate(self._pieces)}

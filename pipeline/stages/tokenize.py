@@ -68,7 +68,7 @@ class Tokenize(RowWise):
         return {"columns": columns, "tokenizers": identities, "bos": self.bos, "eos": self.eos}
 
     def functions(self) -> list[Callable[..., Any]]:
-        return [function for each in self._all() if (function := getattr(each, "function", None))]
+        return [each.function for each in self._all() if each.function]
 
     def sized(self, blocks: Cursor) -> Iterable[Block]:
         return merge_blocks(split_blocks(blocks, 2 * BLOCK_BYTES), BLOCK_BYTES // 4)

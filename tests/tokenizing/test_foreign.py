@@ -56,6 +56,8 @@ def test_sentencepiece_processor(testdata):
     check(as_tokenizer(processor), processor.encode(TEXTS), 2)
     assert as_tokenizer(processor).identity() == SentencePieceTokenizer(path).identity()
     assert as_tokenizer(SentencePieceProcessor(path, enable_sampling=True)).samples
+    with pytest.raises(ValueError, match="reverse"):
+        as_tokenizer(SentencePieceProcessor(path, reverse=True))
 
 
 def test_hugging_face_neither_truncates_nor_pads(bert_vocab):

@@ -7,7 +7,9 @@ import shutil
 import subprocess
 import sys
 import threading
+import zlib
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -20,6 +22,7 @@ from pipeline import DataError
 from pipeline.columns import Text
 from pipeline.tokenizers import base
 from pipeline.tokenizers.lazy import WRITING
+from pipeline.tokenizers.threads import run_all
 
 pytestmark = pytest.mark.usefixtures("always_cache")
 
@@ -68,6 +71,21 @@ def test_threads_and_parts_change_nothing(make, sample_texts, monkeypatch):
             assert result.tolist() == expected
 
 
+def test_a_batch_starts_no_threads_if_told_so(make, sample_texts, monkeypatch):
+    monkeypatch.setattr(base.Tokenizer, "_least_for_thread", 250)
+    monkeypatch.setenv("PIPELINE_THREADS", "0")
+    monkeypatch.setattr(threading, "Thread", None)
+    assert len(make().encode_batch(sample_texts)) == len(sample_texts)
+
+
+def test_the_first_error_among_threads_is_raised():
+    calls = [partial(int, text) for text in ["1", "2", "third", "fourth"] * 9]
+    before = threading.active_count()
+    with pytest.raises(ValueError, match="third"):
+        run_all(calls, threads=3)
+    assert threading.active_count() <= before
+
+
 def test_pickle_and_identity_ignore_use(make, sample_texts):
     tokenizer = make()
     identity, size = json.dumps(tokenizer.identity()), len(pickle.dumps(tokenizer))
@@ -83,7 +101,7 @@ def test_identity_follows_content_and_parameters_but_not_the_path(testdata, tmp_
     moved = shutil.copy(original, tmp_path / "moved")
     identity = pipeline.WpmTokenizer(original).identity()
     assert pipeline.WpmTokenizer(moved).identity() == identity
-    others = [pipeline.WpmTokenizer(moved, 0.5, seed=seed).identity() for seed in (0, 1)]
+    others = [pipeline.WpmTokenizer(moved, 0.5, seed=seed).identity() for seed in np.arange(2)]
     moved.write_bytes(original.read_bytes() + b"more\n")
     others.append(pipeline.WpmTokenizer(moved).identity())
     assert len({json.dumps(each) for each in (identity, *others)}) == 4
@@ -108,6 +126,23 @@ def test_fork_while_another_thread_writes(testdata):
     child.kill()
     writer.join()
     assert child.exitcode == 0
+
+
+def test_seeded_draws_stay_as_released(testdata, sample_texts):
+    """A saved position resumes exactly only while a seed gives the same samples."""
+    texts = sample_texts[:200] + [text.replace(" ", "") * 3 + "語" for text in sample_texts[:200]]
+    for tokenizer, checksum in [
+        (
+            pipeline.SentencePieceTokenizer(testdata / "sample.spm.model", -1, 0.2, seed=5),
+            379062176,
+        ),
+        (
+            pipeline.SentencePieceTokenizer(testdata / "sample.spm.model", 4, 0.2, seed=5),
+            3523142933,
+        ),
+        (pipeline.WpmTokenizer(testdata / "sample.wpm.voc", 0.9, seed=5), 3486093244),
+    ]:
+        assert zlib.crc32(repr(tokenizer.encode_batch(texts).tolist()).encode()) == checksum
 
 
 def test_nothing_to_encode(make):

@@ -15,8 +15,8 @@ from tokenizing.awkward_text import batches
 
 from pipeline import DataError, SentencePieceTokenizer
 from pipeline.columns import Text
-from pipeline.tokenizers import spm_words
-from pipeline.tokenizers.rows import Room
+from pipeline.tokenizers import merging, spm_library, spm_ties, spm_words, unigram
+from pipeline.tokenizers import sentencepiece as our_sentencepiece
 from pipeline.tokenizers.spm_model import SpmModel
 
 
@@ -46,8 +46,12 @@ def test_small_calls_equal_the_librarys(any_model, sample_texts):
 
 
 @pytest.mark.parametrize("options", [{}, {"byte_fallback": True}])
-def test_near_ties_fall_as_in_the_library(train, sample_texts, always_cache, monkeypatch, options):
-    monkeypatch.setattr(spm_words, "_HUGE_ROW", 1 << 30)
+@pytest.mark.parametrize("few_words", [0, 16])
+def test_near_ties_fall_as_in_the_library(
+    train, sample_texts, always_cache, monkeypatch, options, few_words
+):
+    monkeypatch.setattr(spm_ties, "_FEW_WORDS", few_words)
+    monkeypatch.setattr(spm_words, "HUGE_ROW", 1 << 30)
     ours, library = both(train(**options))
     chance = random.Random(0)
     words = " ".join(sample_texts).split()
@@ -55,15 +59,17 @@ def test_near_ties_fall_as_in_the_library(train, sample_texts, always_cache, mon
     sizes = [20] * 300 + [2000] * 20 + [8000]  # The last takes the total past its restart.
     texts = [" ".join(chance.choices(words, k=size)) for size in sizes]
     expected = library.encode(texts)
-    assert ours._model.score_of_id[expected[-1]].sum() < -spm_words._RESTART
+    assert ours._model.score_of_id[expected[-1]].sum() < -spm_ties._RESTART
     alone = dict(zip(words, library.encode(words), strict=True))
     word_by_word = [[id for word in text.split() for id in alone[word]] for text in texts]
     assert word_by_word[300:-1] != expected[300:-1], "the text must have ties that context decides"
     assert ours.encode_batch(texts).tolist() == expected
     with_specials = ours.encode_column(Text.from_rows(texts), bos=True, eos=True)
     assert with_specials.tolist() == [[1, *ids, 2] for ids in expected]
-    left_to_library = ours._words._through_cache(Text.from_rows(texts[300:-1]), Room(), 0)[1]
-    assert len(left_to_library) < 15
+    left, by_library = [], ours._words._by_library
+    ours._words._by_library = lambda rows, room: (left.extend(rows), by_library(rows, room))[1]
+    ours.encode_batch(texts[300:-1])
+    assert len(left) < 15
 
 
 @pytest.mark.parametrize(
@@ -118,6 +124,47 @@ def test_pieces_in_any_protobuf_layout(train, always_cache):
     ours, library = both(model)
     assert SpmModel(model).pieces.tolist()[-3:] == [b"qqq", b"qz", b"z" * 136]
     assert ours.encode_batch(["qqqqz aqz"]).tolist() == library.encode(["qqqqz aqz"])
+
+
+def test_a_spec_that_comes_twice_is_merged(train, always_cache):
+    escapes_spaces = b"\x1a\x02\x28\x01"
+    ours, library = both(train(add_dummy_prefix=False) + escapes_spaces)
+    assert ours.encode_batch(["the die"]).tolist() == library.encode(["the die"])
+
+
+@pytest.mark.parametrize("kind", ["unigram", "bpe"])
+def test_pieces_that_no_text_matches(train, always_cache, kind):
+    score = b"\x15" + struct.pack("<f", -1.0)
+    nul, half_a_character = b"\x0a\x08\x0a\x01\0" + score, b"\x0a\x09\x0a\x02z\xc3" + score
+    last = b"\x0a\x09\x0a\x02qz" + score
+    ours, library = both(train(model_type=kind, byte_fallback=True) + nul + half_a_character + last)
+    texts = ["qz zä the", "a\0b"]
+    assert ours.encode_batch(texts).tolist() == library.encode(texts)
+
+
+def test_a_large_models_tables_are_built_while_it_loads(train, testdata, sample_texts, monkeypatch):
+    monkeypatch.setattr(our_sentencepiece, "_LARGE_MODEL", 0)
+    monkeypatch.setenv("PIPELINE_THREADS", "2")
+    ours, library = both(train())
+    assert "_search" in vars(ours)
+    assert pickle.loads(pickle.dumps(ours)).encode("ab").tolist() == library.encode("ab")
+    with pytest.raises(DataError, match="not a SentencePiece model"):
+        SentencePieceTokenizer(testdata / "sample.tsv")
+
+
+def test_without_the_librarys_private_binding(testdata, sample_texts, monkeypatch):
+    def ids():
+        made = [SentencePieceTokenizer(testdata / "sample.spm.model", size) for size in (0, 4)]
+        return [each.encode_batch(sample_texts[:n]).tolist() for each in made for n in (1, 99)]
+
+    expected = ids()
+    monkeypatch.setattr(spm_library, "_PLAIN", ("of another release",))
+    assert ids() == expected
+
+
+def test_bytes_must_be_utf8_in_a_list_for_the_library(testdata):
+    with pytest.raises(DataError, match="not valid Unicode"):
+        SentencePieceTokenizer(testdata / "sample.spm.model").encode_batch(["a", b"\xff"])
 
 
 def test_special_ids_come_from_the_model(train):
@@ -188,6 +235,19 @@ def test_samples_depend_on_their_keys_alone(any_model, sample_texts):
     assert ids != library.encode(texts)
     assert ours.encode_column(column[::-2], keys=keys[::-2]).tolist() == ids[::-2]
     assert ours.encode("").tolist() == []
+
+
+@pytest.mark.parametrize("kind", ["unigram", "bpe"])
+def test_long_words_are_drawn_alike_either_way(train, sample_texts, monkeypatch, kind):
+    model = train(model_type=kind)
+    texts = [text.replace(" ", "") * 3 + " a語語" for text in sample_texts[:150]]
+
+    def drawn(limit):
+        monkeypatch.setattr(unigram, "_BYTES_A_COLUMN", limit)
+        monkeypatch.setattr(merging, "_MANY_WORDS", limit)
+        return SentencePieceTokenizer(model, -1, 0.2).encode_batch(texts).tolist()
+
+    assert drawn(0) == drawn(1 << 30)
 
 
 def test_another_process_draws_the_same_samples(testdata, sample_texts):
