@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pipeline.engine.block import Block, Counts, Cursor, split_blocks
 from pipeline.engine.checks import need_columns
 from pipeline.engine.table import Columns
-from pipeline.stages.chat_template import ChatTemplate, ConversationError
+from pipeline.stages.chat_messages import ConversationError
+from pipeline.stages.chat_template import ChatTemplate
 from pipeline.stages.completion import IDS, WeightedIds
 
 _TOOLS = "tools"
