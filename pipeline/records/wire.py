@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pipeline.columns import Bytes, Text
+from pipeline.sources.utf8 import invalid_utf8_rows
 
 VARINT, FIXED64, DELIMITED, FIXED32 = 0, 1, 2, 5
 
@@ -98,20 +99,13 @@ class Records:
 
 def as_text(values: Bytes) -> tuple[Text, np.ndarray]:
     """The values as text, and which of them are left empty because they are not UTF-8."""
-    flat, starts, lengths = values.values, values.offsets[:-1], values.lengths
-    # If the whole is valid and no value starts inside a character, each value is valid.
-    if _is_utf8(flat.tobytes()) and not (flat[starts[lengths > 0]] >> 6 == 2).any():
-        return Text.from_spans(flat, starts, lengths), starts[:0]
-    valid = np.fromiter(map(_is_utf8, values.tolist()), bool, len(values))
-    return Text.from_spans(flat, starts, lengths * valid).copy(), np.flatnonzero(~valid)
-
-
-def _is_utf8(data: bytes) -> bool:
-    try:
-        data.decode()
-    except UnicodeDecodeError:
-        return False
-    return True
+    text = Text(values.values, values.offsets)
+    invalid = np.array(invalid_utf8_rows(text), np.int64)
+    if len(invalid):
+        lengths = text.lengths.copy()
+        lengths[invalid] = 0
+        text = Text.from_spans(text.buffer, text.starts, lengths).copy()
+    return text, invalid
 
 
 def _split(buffer: np.ndarray, messages: Fields) -> tuple[Split, np.ndarray]:
