@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from benchmarks import recipes
 from benchmarks.harness import FIRST, Job, Result, Run, Sequences, from_packed
 from benchmarks.inputs import PAIRS, WPM_VOCAB
 
@@ -68,8 +69,9 @@ def _tokens(batch: Any) -> list[Sequences]:
 @ascii_job.ours
 @wpm_job.ours
 def ours(run: Run) -> Result:
-    from pipeline import AsciiTokenizer, TextPackedInput, WpmTokenizer  # noqa: F401
+    from pipeline import TextPackedInput
 
+    recipes.import_ours()
     run.start()
     tokenizer = _our_tokenizer(run)
 
