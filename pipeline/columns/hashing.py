@@ -2,7 +2,10 @@
 
 import numpy as np
 
+# SplitMix64's constants.
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_FIRST, _SECOND = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
+_30, _27, _31 = np.uint64(30), np.uint64(27), np.uint64(31)
 
 
 def scramble(keys: np.ndarray, *salts: np.ndarray | int) -> np.ndarray:
@@ -11,12 +14,15 @@ def scramble(keys: np.ndarray, *salts: np.ndarray | int) -> np.ndarray:
     for salt in (*salts, 0):
         # The SplitMix64 finaliser. Mixing before each salt keeps (1, 2) apart from (2, 1).
         mixed += _GOLDEN
-        mixed ^= mixed >> np.uint64(30)
-        mixed *= np.uint64(0xBF58476D1CE4E5B9)
-        mixed ^= mixed >> np.uint64(27)
-        mixed *= np.uint64(0x94D049BB133111EB)
-        mixed ^= mixed >> np.uint64(31)
-        mixed ^= np.uint64(salt % 2**64) if isinstance(salt, int) else salt.astype(np.uint64)
+        mixed ^= mixed >> _30
+        mixed *= _FIRST
+        mixed ^= mixed >> _27
+        mixed *= _SECOND
+        mixed ^= mixed >> _31
+        if not isinstance(salt, int):
+            mixed ^= salt.astype(np.uint64)
+        elif salt:
+            mixed ^= np.uint64(salt % 2**64)
     return mixed
 
 
@@ -27,10 +33,15 @@ def uniform(keys: np.ndarray, *salts: np.ndarray | int) -> np.ndarray:
 
 def permutation(count: int, seed: int, *salts: int) -> np.ndarray:
     """A random order of range(count) that, unlike NumPy's, no release of NumPy can change."""
+    return permutations(count, np.array([seed % 2**64], np.uint64), *salts)[0]
+
+
+def permutations(count: int, seeds: np.ndarray, *salts: np.ndarray | int) -> np.ndarray:
+    """A row for each seed, which is its `permutation`."""
     # The low bits carry the index, so that a plain sort, which is quick, does an argsort's job.
     index_mask = np.uint64((1 << count.bit_length()) - 1)
     indices = np.arange(count, dtype=np.uint64)
-    keys = scramble(indices + scramble(np.array(seed % 2**64, np.uint64), *salts))
+    keys = scramble(indices + scramble(seeds, *salts)[:, None])
     keys &= ~index_mask
     keys |= indices
     keys.sort()

@@ -11,14 +11,14 @@ _LONG_SPAN = 2048
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
     """The n + 1 borders of n spans laid end to end."""
     offsets = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=offsets[1:])
+    np.add.accumulate(lengths, dtype=np.int64, out=offsets[1:])
     return offsets
 
 
 def span_indices(starts: np.ndarray | int, lengths: np.ndarray) -> np.ndarray:
     """Every index that the spans cover: starts 7, 0 and lengths 2, 3 give 7 8 0 1 2."""
     offsets = offsets_of(lengths)
-    indices = np.repeat(starts - offsets[:-1], lengths)
+    indices = (starts - offsets[:-1]).repeat(lengths)
     indices += np.arange(len(indices))
     return indices
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate, pairwise
+from math import prod
 from typing import Any, TypeVar
 
 import numpy as np
@@ -269,12 +271,10 @@ def _one_a_slot(values: np.ndarray, counts: np.ndarray, slots: np.ndarray, fill:
 
 def _cut(flat: np.ndarray, heights: np.ndarray, widths: np.ndarray | None) -> list[np.ndarray]:
     """Views of `flat`, one a batch."""
-    shapes = heights[:, None] if widths is None else np.stack([heights, widths], axis=1)
-    trailing = flat.shape[1:]
-    if len(shapes) and (shapes == shapes[0]).all():
+    axes = [heights] if widths is None else [heights, widths]
+    shapes, trailing = list(zip(*(axis.tolist() for axis in axes), strict=True)), flat.shape[1:]
+    if len(set(shapes)) == 1:
         return list(flat.reshape(len(shapes), *shapes[0], *trailing))
-    borders = offsets_of(shapes.prod(axis=1)).tolist()
-    return [
-        flat[borders[i] : borders[i + 1]].reshape(*shape, *trailing)
-        for i, shape in enumerate(shapes.tolist())
-    ]
+    borders = pairwise(accumulate(map(prod, shapes), initial=0))
+    spans = zip(borders, shapes, strict=True)
+    return [flat[start:stop].reshape(shape + trailing) for (start, stop), shape in spans]

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.engine.block import START, Block, Counts, Position, add_counts
+from pipeline.engine.block import BLOCK_BYTES, START, Block, Counts, Position, add_counts
 from pipeline.engine.stage import Request, Stage
 from pipeline.engine.table import Table, join_tables
 
@@ -62,7 +62,7 @@ class WindowReader:
         """How many rows the next window has, and whether it is known to be its pass's last."""
         if self._gets_windows and self.fill(1) and not self._held[-1][0].ends_pass:
             # Taking a shuffle's window as it is saves copying it, and waiting for the next.
-            sizes = next(sizes for _, sizes in self._held if len(sizes))
+            sizes = self._first_sizes
             if 0.5 <= max(len(sizes) / max_rows, sizes.sum() / max_bytes) <= 1:
                 return len(sizes), False
         return self.look_ahead(max_rows, max_bytes)
@@ -77,6 +77,15 @@ class WindowReader:
             ends = np.cumsum(np.concatenate([sizes for _, sizes in self._held]))
             rows = min(rows, max(1, int(np.searchsorted(ends, max_bytes, "right"))))
         return rows, rows == self._rows
+
+    @property
+    def _first_sizes(self) -> np.ndarray:
+        """The size of each row of the first block held that has any."""
+        return next((sizes for _, sizes in self._held if len(sizes)), np.zeros(0, np.int64))
+
+    def in_first_block(self, max_rows: int, max_bytes: int) -> int:
+        """How many rows the limits allow of that block. Taking them brings no other's counts."""
+        return int(np.searchsorted(self._first_sizes[:max_rows].cumsum(), max_bytes, "right"))
 
     def peek(self, rows: int) -> Table:
         """The first `rows` of those held."""
@@ -111,9 +120,9 @@ class WindowReader:
     def read_groups(self, size: int) -> Block:
         """Whole groups of `size` rows, or the short one that is left at the end."""
         held = self.fill(size)
-        # Groups within one block need no joining, so one that spans two comes alone.
-        first = next((len(sizes) for _, sizes in self._held if len(sizes)), 0)
-        return self.take(min(held, max(1, first // size) * size))
+        # Groups within one block need no joining, so one that spans two large ones comes alone.
+        rows = held if self._bytes <= BLOCK_BYTES else len(self._first_sizes)
+        return self.take(min(held, max(1, rows // size) * size))
 
     def read(self, max_rows: int = WINDOW_ROWS, max_bytes: float = WINDOW_BYTES) -> Block:
         """The next window."""

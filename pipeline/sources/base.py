@@ -129,8 +129,9 @@ class SeekableSource(Source):
             for order in self.chunk_order(request, done)
             for start in range(0, len(order), size)
         )
+        threads = 0 if self.num_chunks <= size else None  # One block has nothing to overlap with.
         for count, piece in request.workers.map(
-            lambda group: (len(group), self.read(group)), groups, self.name
+            lambda group: (len(group), self.read(group)), groups, self.name, threads=threads
         ):
             done += count
             yield from self.deliver(piece, request, done)

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from math import inf
 from typing import Any
 
-from pipeline.columns.hashing import permutation
-from pipeline.engine.block import START, Step, Steps
+import numpy as np
+
+from pipeline.columns.hashing import permutations
+from pipeline.engine.block import BLOCK_BYTES, START, Step, Steps
 from pipeline.engine.stage import Request, Stage, Transform
 from pipeline.engine.windows import WINDOW_BYTES, WINDOW_ROWS, WindowReader
 from pipeline.stages.shuffle_reach import why_only_nearby, with_known_chunks
@@ -40,16 +42,27 @@ class Shuffle(Transform):
         with WindowReader(upstream, request._replace(shuffle_seed=seed), position) as reader:
             while reader.more():
                 rows, last = reader.look_ahead(*limits)
+                count = 1
                 if not last:
+                    count = self._windows_at_once(reader, rows)
                     # A third stays behind, so that the last window is never a few chunks alone.
                     rows -= rows // 3
                     first = window == 0 and request.epoch == 0
                     if first and (reason := why_only_nearby(upstream)):
                         warnings.warn(reason, stacklevel=1)
-                block = reader.take(rows)
-                table = block.table.take(permutation(rows, seed, request.order_epoch, window))
-                window += rows > 0
+                block, numbers = reader.take(count * rows), np.arange(count)
+                seeds = np.full(count, seed, np.uint64)
+                order = permutations(rows, seeds, request.order_epoch, window + numbers)
+                table = block.table.take((order + rows * numbers[:, None]).ravel())
+                window += count * (rows > 0)
                 yield Step(table, (block.end, window), block.counts, block.ends_pass)
+
+    def _windows_at_once(self, reader: WindowReader, full: int) -> int:
+        """A step has a price, so small windows share one: too small a one to pass for a window."""
+        if not self.buffer_size or self.level == "batches":  # `shard` regroups batches by step.
+            return 1
+        room = reader.in_first_block(WINDOW_ROWS // 4, 2 * BLOCK_BYTES)
+        return max(1, -(-(room - full) // (full - full // 3)))
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -3,7 +3,7 @@ from itertools import islice
 
 import numpy as np
 import pytest
-from helpers import assert_resumes_everywhere, column, write_lines
+from helpers import assert_resumes_everywhere, column, everything, write_lines
 
 from pipeline import DataError, from_arrays, from_iterable, mix, read_snapshot, read_text
 
@@ -175,3 +175,12 @@ def test_repeating_an_input_smaller_than_a_batch_raises():
 def test_a_shuffle_of_the_first_stored_batches_resumes(tmp_path):
     NUMBERS.batch(2).snapshot(tmp_path).build(progress=False)
     assert_resumes_everywhere(read_snapshot(tmp_path).take(40).shuffle(buffer_size=6), every=3)
+
+
+@pytest.mark.parametrize("buffer_size", [1, 2, 3, 50, 700])
+def test_small_windows_that_share_a_step_are_shuffled_as_one_by_one(buffer_size, monkeypatch):
+    shuffled = from_arrays({"x": np.arange(2000)}).shuffle(buffer_size=buffer_size).repeat(2)
+    together = everything(shuffled)
+    assert_resumes_everywhere(shuffled, every=777)
+    monkeypatch.setattr("pipeline.stages.shuffle.Shuffle._windows_at_once", lambda *_: 1)
+    assert everything(shuffled) == together
