@@ -26,6 +26,7 @@ _EXTENSIONS = {
     ".pq": "parquet",
 }
 _TELLING_ROWS = 10
+_NAME = r"[^\W\d][\w.#-]*"
 _USUAL_NAMES = {"src", "tgt", "source", "target", "text", "sentence", "label", "id", "input"}
 
 
@@ -117,20 +118,16 @@ def _starts_with_header(head: Head, has_columns: bool) -> bool:
 
     Other single words could as well be a short record, and then the user has to say.
     """
-
-    def all_match(pattern: str, row: Row) -> bool:
-        return all(re.fullmatch(f'"?({pattern})?"?', field.strip()) for field in row.fields)
-
     first, *rest = head.rows
-    if not all_match(r"[^\W\d][\w.#-]*", first):
+    _check_has_no_title(head)
+    if not _all_match(_NAME, first):
         return False
-    words = [field.strip(' "').lower() for field in first.fields]
-    are_words = [all_match(r"[^\W\d][\w-]*", row) for row in rest]
+    words, are_words = _words(first), [_all_match(r"[^\W\d][\w-]*", row) for row in rest]
     is_unlike = len(words) > 1 and bool(rest) and not any(are_words)
     if not _USUAL_NAMES.isdisjoint(words):
         is_header, is_open = True, all(are_words) and not _USUAL_NAMES.issuperset(words)
     else:
-        is_header = is_unlike and all_match(r"[a-z_][a-z\d_]*", first)
+        is_header = is_unlike and _all_match(r"[a-z_][a-z\d_]*", first)
         is_open = is_unlike and not is_header and all(words)
     if is_open and len(rest) >= _TELLING_ROWS and not has_columns:
         raise head.fault(
@@ -138,3 +135,19 @@ def _starts_with_header(head: Head, has_columns: bool) -> bool:
             f"{shown(first.fields)} may be a header or a record. Pass header=True or header=False",
         )
     return is_header
+
+
+def _check_has_no_title(head: Head) -> None:
+    """Raises if only rows with empty fields stand above one that has a usual name."""
+    row = next((row for row in head.rows if all(_words(row))), first := head.rows[0])
+    is_header = _all_match(_NAME, row) and not _USUAL_NAMES.isdisjoint(_words(row))
+    if is_header and _USUAL_NAMES.isdisjoint(_words(first)):
+        raise head.fault_of_title(row)
+
+
+def _words(row: Row) -> list[str]:
+    return [field.strip(' "').lower() for field in row.fields]
+
+
+def _all_match(pattern: str, row: Row) -> bool:
+    return all(re.fullmatch(f'"?({pattern})?"?', field.strip()) for field in row.fields)

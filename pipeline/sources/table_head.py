@@ -110,6 +110,13 @@ class Head:
     def fault(self, line: int, cause: str) -> DataError:
         return DataError(f"{self.path}, line {line}: {cause}")
 
+    def fault_of_title(self, header: Row) -> DataError:
+        return self.fault(
+            header.line,
+            f"this line names the columns, but others stand above it. Pass skip_lines="
+            f"{header.line - 1} if they are a title, or header=False if all are records",
+        )
+
     def is_header(self, row: Row) -> bool:
         """Whether the row has all the columns that the user named."""
         names = self.options.columns

@@ -70,11 +70,7 @@ def _has_header(head: Head) -> bool:
     for row in head.rows[1:_TITLE_ROWS]:
         # A line that holds one word is too little to tell a header from a record.
         if head.is_header(row) and (len(row.fields) > 1 or options.quoted):
-            raise head.fault(
-                row.line,
-                f"this line names the columns, but others stand above it. Pass skip_lines="
-                f"{row.line - 1} if they are a title, or header=False if all are records",
-            )
+            raise head.fault_of_title(row)
     if options.quoted and options.separator != "\t":
         raise _lacks_columns(head)
     return False

@@ -48,3 +48,10 @@ def test_a_first_line_that_could_be_either_is_not_guessed(tmp_path, text):
     with pytest.raises(DataError, match=r"line 1: .*header=True or header=False"):
         read_any(files)
     assert len(list(read_any(files, header=False))) == 11
+
+
+def test_a_title_above_a_header(tmp_path):
+    files = [saved(tmp_path / "a.tsv", "Report\t\n\t\ntext\tscore\na b\t1\n")]
+    with pytest.raises(DataError, match=r"line 3: .*skip_lines=2"):
+        read_any(files)
+    assert list(read_any(files, skip_lines=2)) == [{"text": "a b", "score": "1"}]
