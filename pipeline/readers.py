@@ -8,7 +8,7 @@ import numpy as np
 
 from pipeline.dataset import Dataset
 from pipeline.engine.checks import by_column, whole
-from pipeline.engine.values import as_column
+from pipeline.engine.conversion import as_column
 from pipeline.errors import DataError
 from pipeline.sources.arrays import Arrays
 from pipeline.sources.bad_records import skips_bad

@@ -7,7 +7,7 @@ import numpy as np
 
 from pipeline.columns import Ragged
 from pipeline.columns.spans import offsets_of
-from pipeline.engine.groups import EXAMPLE_MASK, SEGMENT_IDS, SEGMENT_POS
+from pipeline.engine.gather import EXAMPLE_MASK, SEGMENT_IDS, SEGMENT_POS
 
 
 def unpack(

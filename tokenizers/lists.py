@@ -14,8 +14,6 @@ from pipeline.errors import DataError
 from pipeline.tokenizers.rows import rows_ended_by
 from pipeline.tokenizers.threads import run_all
 
-_SAMPLE_SIZE = 64
-
 
 def as_text(rows: list[Any] | Bytes) -> Text:
     if isinstance(rows, Text):
@@ -38,9 +36,9 @@ def utf8_of(text: Any) -> bytes:
         raise DataError(f"the text {text[:40]!r} is not valid Unicode: {error}") from None
 
 
-def sample_of(texts: list[Any]) -> tuple[bytes, int]:
-    """Some of the texts, joined, and how many times more there are. Measuring all is slow."""
-    step = len(texts) // _SAMPLE_SIZE | 1  # Odd, since sources and targets often alternate.
+def sample_of(texts: list[Any], count: int = 64) -> tuple[bytes, int]:
+    """About `count` of the texts, joined, and how many times more there are. Measuring all is slow."""
+    step = len(texts) // count | 1  # Odd, since sources and targets often alternate.
     return b" ".join(map(utf8_of, texts[::step])), step
 
 

@@ -29,8 +29,9 @@ _LEAST_FOR_CACHE = 1 << 16
 # An empty cache overtakes the library after about this many bytes. With a unigram model documents
 # take longer, since the library is quicker on them and they have more near-ties.
 _BREAK_EVEN, _DOCUMENT_FACTOR, _DOCUMENT_BYTES = 4_000_000, 10, 2000
-# Text with spaces further apart than this is mostly in a script that does without them.
-_BYTES_A_SPACE = 48
+# In a sample of this size, distinct words make up about 0.8 of even a mix of a hundred languages.
+# They make up nearly all of a script without spaces, and of text whose words never recur.
+_SAMPLE_BYTES, _MOST_DISTINCT = 1 << 17, 0.92
 # The bytes of a model whose tables take long enough to be worth a thread.
 _LARGE_MODEL = 2 << 20
 # So few texts are measured sooner than sampled.
@@ -87,7 +88,7 @@ class SentencePieceTokenizer(Tokenizer):
         self._target_sos_id, self._target_unk_id = target_sos_id, target_unk_id
         self._accept(**lingvo_params)
         self.pad_to_max_length = True  # Lingvo's pads whatever the parameter says.
-        self._bytes_listed = 0
+        self._bytes_listed = 0.0  # Given to `encode_batch`. Infinite once that uses the cache.
         if self.samples:
             kind = self._model.kind
             if kind != UNIGRAM and (kind != BPE or self._model.has_unused):
@@ -127,13 +128,24 @@ class SentencePieceTokenizer(Tokenizer):
             return False
         some, times = sample_of(texts)
         size = times * len(some)
-        if size < _LEAST_FOR_CACHE or len(some) > _BYTES_A_SPACE * (some.count(b" ") + 1):
+        if size < _LEAST_FOR_CACHE:
             return False
-        self._bytes_listed += size
-        progress = max(size, self._bytes_listed / 4) / _BREAK_EVEN
-        if progress >= 1 and size > _DOCUMENT_BYTES * len(texts) and self._model.kind == UNIGRAM:
-            progress /= _DOCUMENT_FACTOR
-        return progress >= 1 and self._words is not None
+        if self._bytes_listed < math.inf:
+            self._bytes_listed += size
+            progress = max(size, self._bytes_listed / 4) / _BREAK_EVEN
+            if (
+                progress >= 1
+                and size > _DOCUMENT_BYTES * len(texts)
+                and self._model.kind == UNIGRAM
+            ):
+                progress /= _DOCUMENT_FACTOR
+            if progress < 1:
+                return False
+            words = sample_of(texts, len(texts) * _SAMPLE_BYTES // (size + 1) + 1)[0].split()
+            if sum(map(len, set(words))) > _MOST_DISTINCT * sum(map(len, words)):
+                return False
+            self._bytes_listed = math.inf
+        return self._words is not None
 
     def _sample(self, texts: Text, room: Room, keys: np.ndarray) -> Ragged:
         # The library's own samples differ from process to process, whatever its seed.

@@ -15,7 +15,7 @@ from pipeline.cli.inputs import add_input_arguments, chosen_tokenizer, tokenized
 from pipeline.cli.lengths import add_length_argument, round_length, row_lengths
 from pipeline.cli.terminal import listed, print_fields, printable
 from pipeline.dataset import Dataset
-from pipeline.engine.groups import SEGMENT_IDS
+from pipeline.engine.gather import SEGMENT_IDS
 
 Lengths = dict[str, np.ndarray]
 

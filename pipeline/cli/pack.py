@@ -18,7 +18,7 @@ from pipeline.cli.inputs import add_input_arguments, tokenized_dataset
 from pipeline.cli.lengths import add_length_argument, round_length, row_lengths
 from pipeline.cli.terminal import Progress, listed, note, print_fields, printable
 from pipeline.dataset import Dataset
-from pipeline.engine.groups import SEGMENT_IDS
+from pipeline.engine.gather import SEGMENT_IDS
 from pipeline.stages.overlong import OVERLONG
 
 Batch = dict[str, np.ndarray]

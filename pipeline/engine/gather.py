@@ -1,11 +1,19 @@
 """The one gather: sequences laid side by side in padded rows."""
 
+from collections.abc import Iterator, Mapping
+from itertools import accumulate, pairwise
+from math import prod
 from typing import Any
 
 import numpy as np
 
-from pipeline.columns import Ragged
-from pipeline.columns.spans import copy_spans, offsets_of
+from pipeline.columns import Bytes, Ragged
+from pipeline.columns.spans import copy_spans, offsets_of, span_indices
+from pipeline.engine.table import Columns
+from pipeline.engine.values import as_sequences, element_type, object_column, spec_of
+
+SEGMENT_IDS, SEGMENT_POS = "_segment_ids", "_segment_pos"
+EXAMPLE_MASK = "example_mask"  # True where a per-example column holds an example, not padding.
 
 
 class Placement:
@@ -60,3 +68,74 @@ class Placement:
         changes[starts] = 0
         changes[ends] -= lengths - 1
         return ids[:-1], np.cumsum(changes[:-1], dtype=np.int32)
+
+
+def lay_out(
+    examples: Columns,
+    counts: np.ndarray,
+    widths: Mapping[str, np.ndarray],
+    slots: np.ndarray,
+    fills: Mapping[str, Any],
+    *,
+    segments: bool,
+    mask: bool,
+) -> Iterator[tuple[str, np.ndarray, str | None]]:
+    """Each output column's name, its rows end to end, and the sequence that shapes it, if any."""
+    columns = examples.columns
+    if mask and columns.keys() - widths.keys():
+        columns.setdefault(EXAMPLE_MASK, np.ones(len(examples), bool))
+    for name, column in columns.items():
+        if name not in widths:
+            values = object_column(column) if isinstance(column, Bytes) else np.asarray(column)
+            fill = _fill(name, fills, spec_of(column).dtype)
+            yield name, _one_a_slot(values, counts, slots, fill), None
+            continue
+        sequences = as_sequences(column)
+        placement = Placement(sequences.lengths, counts, widths[name])
+        yield (
+            name,
+            placement.values(sequences, _fill(name, fills, element_type(sequences.buffer))),
+            name,
+        )
+        # Data that was packed before it was stored brings its own segment columns.
+        has_own = name.endswith((SEGMENT_IDS, SEGMENT_POS)) or name + SEGMENT_IDS in columns
+        if segments and not has_own:
+            ids, positions = placement.segments()
+            yield name + SEGMENT_IDS, ids, name
+            yield name + SEGMENT_POS, positions, name
+
+
+def _fill(name: str, fills: Mapping[str, Any], element: Any) -> Any:
+    fill = fills.get(name, blank(element))
+    whole = name in fills and isinstance(element, np.dtype) and element.kind in "iu"
+    if whole and not (fill % 1 == 0 and np.iinfo(element).min <= fill <= np.iinfo(element).max):
+        raise ValueError(f"pad_values: column {name!r} holds {element}, and {fill!r} is not one")
+    return fill
+
+
+def blank(element: Any) -> Any:
+    """The padding for a `Spec.dtype`."""
+    if isinstance(element, type):
+        return element()
+    return None if element.hasobject else 0
+
+
+def _one_a_slot(values: np.ndarray, counts: np.ndarray, slots: np.ndarray, fill: Any) -> np.ndarray:
+    if len(values) == slots.sum():
+        return values.copy()
+    flat = np.full((slots.sum(), *values.shape[1:]), fill, values.dtype)
+    flat[span_indices(offsets_of(slots)[:-1], counts)] = values
+    return flat
+
+
+def cut_into_batches(
+    flat: np.ndarray, heights: np.ndarray, widths: np.ndarray | None
+) -> list[np.ndarray]:
+    """Views of `flat`, one a batch."""
+    axes = [heights] if widths is None else [heights, widths]
+    shapes, trailing = list(zip(*(axis.tolist() for axis in axes), strict=True)), flat.shape[1:]
+    if len(set(shapes)) == 1:
+        return list(flat.reshape(len(shapes), *shapes[0], *trailing))
+    borders = pairwise(accumulate(map(prod, shapes), initial=0))
+    spans = zip(borders, shapes, strict=True)
+    return [flat[start:stop].reshape(shape + trailing) for (start, stop), shape in spans]

@@ -11,6 +11,7 @@ import numpy as np
 from pipeline.columns import Bytes, Ragged
 from pipeline.columns.hashing import scramble
 from pipeline.columns.scattered import Scattered
+from pipeline.engine.joining import collected, holder_of, interleaved, join_columns
 from pipeline.engine.values import (
     Column,
     Kind,
@@ -18,10 +19,6 @@ from pipeline.engine.values import (
     Spec,
     bytes_per_row,
     bytes_per_value,
-    collected,
-    holder_of,
-    interleaved,
-    join_columns,
     kind_of,
     spec_of,
 )

@@ -9,7 +9,8 @@ import numpy as np
 from pipeline.columns import Bytes, Ragged, Text
 from pipeline.dataset import Dataset
 from pipeline.engine.block import BLOCK_BYTES
-from pipeline.engine.values import Column, as_column, bytes_per_row, kind_of, object_column
+from pipeline.engine.conversion import as_column
+from pipeline.engine.values import Column, bytes_per_row, kind_of, object_column
 from pipeline.errors import DataError
 from pipeline.records.features import LIST_NAMES, list_for
 

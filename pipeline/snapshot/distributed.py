@@ -11,12 +11,13 @@ from pipeline.engine.stage import Stage
 from pipeline.engine.threads import Workers
 from pipeline.errors import DataError
 from pipeline.snapshot.claims import new_id
+from pipeline.snapshot.cutting import jobs_of, parts_of
 from pipeline.snapshot.manifest import Manifest
 from pipeline.snapshot.options import WriteOptions
 from pipeline.snapshot.progress import Progress
 from pipeline.snapshot.store import Store, check_sizes
 from pipeline.snapshot.watched import all_unchanged, unchanged
-from pipeline.snapshot.writing import ShardWriter, jobs_of, parts_of
+from pipeline.snapshot.writing import ShardWriter
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor

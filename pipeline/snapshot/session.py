@@ -15,6 +15,7 @@ from pipeline.engine.table import Columns
 from pipeline.engine.threads import Workers
 from pipeline.errors import DataError
 from pipeline.snapshot.claims import Claim
+from pipeline.snapshot.cutting import jobs_of
 from pipeline.snapshot.distributed import build_parts
 from pipeline.snapshot.manifest import Manifest
 from pipeline.snapshot.options import WriteOptions
@@ -27,7 +28,7 @@ from pipeline.snapshot.watched import (
     stamps_of_named,
     unchanged,
 )
-from pipeline.snapshot.writing import ShardWriter, jobs_of
+from pipeline.snapshot.writing import ShardWriter
 from pipeline.sources.files import File
 
 if TYPE_CHECKING:

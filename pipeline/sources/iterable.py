@@ -11,8 +11,9 @@ import numpy as np
 
 from pipeline.columns import Ragged
 from pipeline.engine.block import BLOCK_BYTES
+from pipeline.engine.conversion import as_column
 from pipeline.engine.table import EMPTY, PLACE, Columns, make_keys
-from pipeline.engine.values import Column, as_column, kind_of, object_column, spec_of
+from pipeline.engine.values import Column, kind_of, object_column, spec_of
 from pipeline.errors import DataError
 from pipeline.sources.bad_records import shown
 from pipeline.sources.base import Parser, Piece, SequentialSource

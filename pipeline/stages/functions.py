@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from pipeline.engine.block import BLOCK_BYTES, Block, Step, Steps, further, split_blocks
+from pipeline.engine.conversion import as_column
 from pipeline.engine.stage import SETTING, Kinds, Request, Transform
 from pipeline.engine.table import EMPTY, Columns, salted
 from pipeline.engine.threads import Workers
-from pipeline.engine.values import Column, as_column, object_column
+from pipeline.engine.values import Column, object_column
 from pipeline.engine.windows import WindowReader
 
 _Row = dict[str, Any]

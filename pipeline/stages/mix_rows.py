@@ -12,7 +12,8 @@ import numpy as np
 
 from pipeline.columns import Ragged
 from pipeline.columns.spans import offsets_of
-from pipeline.engine.groups import EXAMPLE_MASK, SEGMENT_IDS, Batches, Groups, Packed
+from pipeline.engine.gather import EXAMPLE_MASK, SEGMENT_IDS
+from pipeline.engine.groups import Batches, Groups, Packed
 from pipeline.engine.stage import Level, Stage
 from pipeline.engine.table import SOURCE, Columns, Table
 from pipeline.engine.values import object_column

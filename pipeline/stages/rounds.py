@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from pipeline.columns import Ragged
-from pipeline.engine.groups import EXAMPLE_MASK, SEGMENT_IDS, SEGMENT_POS, Batches, G, Groups, blank
+from pipeline.engine.gather import EXAMPLE_MASK, SEGMENT_IDS, SEGMENT_POS, blank
+from pipeline.engine.groups import Batches, G, Groups
 from pipeline.engine.table import Columns, Table, join_tables
 from pipeline.engine.values import Column, element_type, object_column
 

@@ -17,7 +17,7 @@ from pipeline.engine.block import (
     split_blocks,
 )
 from pipeline.engine.checks import need_columns
-from pipeline.engine.groups import EXAMPLE_MASK, SEGMENT_IDS, SEGMENT_POS
+from pipeline.engine.gather import EXAMPLE_MASK, SEGMENT_IDS, SEGMENT_POS
 from pipeline.engine.stage import Kinds, Request, Transform
 from pipeline.engine.table import Columns, Table
 

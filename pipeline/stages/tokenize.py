@@ -10,9 +10,10 @@ from pipeline.columns import Text
 from pipeline.columns.hashing import scramble
 from pipeline.engine.block import BLOCK_BYTES, Block, Counts, Cursor, merge_blocks, split_blocks
 from pipeline.engine.checks import need_columns
+from pipeline.engine.joining import interleaved
 from pipeline.engine.stage import Kinds
 from pipeline.engine.table import Columns
-from pipeline.engine.values import Column, interleaved
+from pipeline.engine.values import Column
 from pipeline.stages.rowwise import RowWise
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pipeline.engine.checks import optional_whole, whole
-from pipeline.engine.groups import SEGMENT_IDS, SEGMENT_POS
+from pipeline.engine.gather import SEGMENT_IDS, SEGMENT_POS
 from pipeline.stages.completion import LOSS_WEIGHTS
 
 Batch = Mapping[str, Any]

@@ -74,7 +74,7 @@ def always_cache(monkeypatch):
     """Sends even the smallest block the vectorised way."""
     monkeypatch.setattr(our_sentencepiece, "_LEAST_FOR_CACHE", 0)
     monkeypatch.setattr(our_sentencepiece, "_BREAK_EVEN", 1e-9)
-    monkeypatch.setattr(our_sentencepiece, "_BYTES_A_SPACE", 1 << 40)
+    monkeypatch.setattr(our_sentencepiece, "_MOST_DISTINCT", 1)
     monkeypatch.setattr(spm_words, "_MOST_LOSS", 1 << 60)
     for kind in (WordTokenizer, WordPieceTokenizer):
         monkeypatch.setattr(kind, "_least_for_cache", 0)

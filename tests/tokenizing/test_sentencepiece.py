@@ -109,6 +109,16 @@ def test_words_that_never_recur_are_left_to_the_library(
     assert tries_on([sample_texts * 4] * 6) > 3
 
 
+def test_a_list_starts_the_cache_only_if_its_words_recur(train, sample_texts, monkeypatch):
+    monkeypatch.setattr(our_sentencepiece, "_BREAK_EVEN", 100_000)
+    ours, library = both(train())
+    numbers = np.random.default_rng(0).integers(10**9, size=(2000, 10))
+    noise = [" ".join(map(str, row)) for row in numbers]
+    for texts, is_started in [(noise, False), (sample_texts * 8, True)]:
+        assert ours.encode_batch(texts).tolist() == library.encode(texts)
+        assert ("_words" in vars(ours)) is is_started
+
+
 def test_normalisation_rule_across_a_space(train, tmp_path, always_cache):
     (tmp_path / "rules.tsv").write_text("61 20 62\t65\n")
     ours, library = both(train(normalization_rule_tsv=str(tmp_path / "rules.tsv")))
