@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,6 @@ from pipeline.columns.spans import offsets_of, span_indices
 from pipeline.engine.block import BLOCK_BYTES, Steps
 from pipeline.engine.stage import SETTING, Kinds, Request
 from pipeline.engine.table import CHUNK, EMPTY, PLACE, make_keys
-from pipeline.engine.threads import Workers
 from pipeline.errors import DataError
 from pipeline.sources.arrow_columns import (
     chosen_names,
@@ -35,7 +33,7 @@ from pipeline.sources.files import File, Files, is_url
 # Part of the order of a shuffle, and so of saved state.
 _PIECE_BYTES, _PIECE_ROWS = 1 << 20, 16_384
 _WHOLE_GROUP_BYTES = 4 << 20
-_PIECES_DECODED = 2  # At a time, which makes a block.
+_PIECES_DECODED = 4  # At a time: Arrow's threads gain nothing on less.
 
 
 @contextmanager
@@ -77,7 +75,7 @@ class Parquet(SequentialSource):
     names: tuple[str, ...] | None = None
     dtypes: Mapping[str, str] = field(default_factory=dict)
     skip_bad: bool = False
-    workers: Workers | None = field(default=None, metadata=SETTING, repr=False)  # See `steps`.
+    arrow_threads: bool = field(default=False, metadata=SETTING, repr=False)
 
     def __post_init__(self) -> None:
         _ = self.kinds
@@ -139,10 +137,10 @@ class Parquet(SequentialSource):
         return None if self.skip_bad else sum(sizes)
 
     def steps(self, request: Request, state: Any) -> Steps:
-        # `stream` needs this iterator's threads for large row groups.
+        # A large row group is decoded as one stream, so Arrow's threads share out its columns.
         _ = self._groups
         source = copy(self)  # Unlike `replace`, it keeps the footers.
-        object.__setattr__(source, "workers", request.workers)
+        object.__setattr__(source, "arrow_threads", request.workers.size > 1)
         return SequentialSource.steps(source, request, state)
 
     def stream(self, chunk: int) -> Generator[Parser, None, None]:
@@ -154,52 +152,19 @@ class Parquet(SequentialSource):
             yield Joinable(self._whole_groups, number, chunk, size)
             return
         rows = max(1, _PIECE_BYTES * sizes.num_rows // size)
-        for batch in self._decoded_ahead(chunk, _PIECES_DECODED * rows):
-            for start in range(0, len(batch), rows):
-                yield Joinable(
-                    self._slices, (chunk, row, batch), (start, start + rows), _PIECE_BYTES
-                )
-            row += len(batch)
+        with _opened(self.files[number], self._footers[number]) as reader:
+            for batch in self._batches(reader, chunk, _PIECES_DECODED * rows, self.arrow_threads):
+                for start in range(0, len(batch), rows):
+                    part = start, start + rows
+                    yield Joinable(self._slices, (chunk, row, batch), part, _PIECE_BYTES)
+                row += len(batch)
 
-    def _decoded_ahead(self, chunk: int, rows: int) -> Iterator[Any]:
-        """A row group's batches. Each column is one stream, so threads share out the columns."""
-        number, workers = self._groups[chunk][0], self.workers or Workers(0)
-        names = sorted(self.kinds, key=lambda name: self.kinds[name] == "fixed")
-        lanes = max(1, min(workers.size, len(names)))
-
-        def batches(names: list[str]) -> Iterator[Any]:
-            with _opened(self.files[number], self._footers[number]) as reader:
-                yield from self._batches(reader, chunk, rows, names)
-
-        streams = [
-            workers.map(
-                lambda stream: next(stream, None),
-                repeat(batches(names[lane::lanes])),
-                f"{self.name}, decoding {lane + 1}",
-                threads=min(1, workers.size),
-                share=lambda _: 0.5,
-            )
-            for lane in range(lanes)
-        ]
-        while any(parts := list(map(next, streams))):
-            if len({len(part or ()) for part in parts}) > 1:
-                raise DataError(f"{self._place_of(chunk)}: its columns differ in length")
-            arrays = {name: part[name] for part in parts for name in part.schema.names}
-            yield import_arrow().record_batch({name: arrays[name] for name in self.kinds})
-
-    def _batches(self, reader: Any, chunk: int, rows: int, names: list[str]) -> Iterator[Any]:
-        group = self._groups[chunk][1]
-        with _complaints(self._place_of(chunk)):
-            for batch in reader.iter_batches(rows, [group], names, use_threads=False):
-                yield batch.select(names)
-
-    def _place_of(self, chunk: int) -> str:
+    def _batches(self, reader: Any, chunk: int, rows: int, threads: bool) -> Iterator[Any]:
         number, group, _ = self._groups[chunk]
-        return f"{self.files[number].path}, row group {group}"
-
-    def _slices(self, whole: tuple[int, int, Any], slices: list[tuple[int, int]]) -> Piece:
-        (chunk, row, batch), start, stop = whole, slices[0][0], slices[-1][1]
-        return self._piece([(batch[start:stop], chunk, row + start)])
+        names = list(self.kinds)
+        with _complaints(f"{self.files[number].path}, row group {group}"):
+            for batch in reader.iter_batches(rows, [group], names, use_threads=threads):
+                yield batch.select(names)
 
     def _whole_groups(self, number: int, chunks: list[int]) -> Piece:
         parts, error = [], None
@@ -207,13 +172,17 @@ class Parquet(SequentialSource):
             try:
                 for chunk in chunks:
                     row = self._groups[chunk][2]
-                    for batch in self._batches(reader, chunk, 1 << 20, list(self.kinds)):
+                    for batch in self._batches(reader, chunk, 1 << 20, False):
                         parts.append((batch, chunk, row))
                         row += len(batch)
             except DataError as damage:
                 error = damage
         piece = self._piece(parts) if parts else Piece(EMPTY)
         return piece._replace(error=piece.error or error)
+
+    def _slices(self, whole: tuple[int, int, Any], slices: list[tuple[int, int]]) -> Piece:
+        (chunk, row, batch), start, stop = whole, slices[0][0], slices[-1][1]
+        return self._piece([(batch[start:stop], chunk, row + start)])
 
     def _piece(self, parts: list[tuple[Any, int, int]]) -> Piece:
         """Each part is a batch of one file, its chunk, and the number of its first row."""
