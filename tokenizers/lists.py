@@ -37,7 +37,7 @@ def utf8_of(text: Any) -> bytes:
 
 
 def sample_of(texts: list[Any], count: int = 64) -> tuple[bytes, int]:
-    """About `count` of the texts, joined, and how many times more there are. Measuring all is slow."""
+    """About `count` of the texts, joined, and how many times more there are."""
     step = len(texts) // count | 1  # Odd, since sources and targets often alternate.
     return b" ".join(map(utf8_of, texts[::step])), step
 
