@@ -2,6 +2,7 @@
 
 import argparse
 import shlex
+import warnings
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from pipeline.cli import pictures
 from pipeline.cli.files import chosen_examples, file_arguments, positive
 from pipeline.cli.inputs import add_input_arguments, chosen_tokenizer, tokenized
 from pipeline.cli.lengths import add_length_argument, round_length, row_lengths
-from pipeline.cli.terminal import listed, print_fields, printable
+from pipeline.cli.terminal import listed, note, print_fields, printable
 from pipeline.dataset import Dataset
 from pipeline.engine.gather import SEGMENT_IDS
 
@@ -47,11 +48,16 @@ def _run(args: argparse.Namespace) -> None:
     tokenizer = chosen_tokenizer(args)
     examples = chosen_examples(args)
     from_text = [name for name, (dtype, _) in examples.spec.items() if dtype is str]
-    # Tokenizing comes after the cut, so that only the sample pays for it.
-    sample = tokenized(examples.shuffle().take(args.max_examples + 1), tokenizer)
-    lengths, unknown, sampled = _measure(sample, tokenizer.unk_id, args.max_examples)
-    count = len(next(iter(lengths.values())))
-    print(f"{'A random sample of ' * sampled}{count:,} examples\n")
+    # A shuffle warns if it cannot reach all the examples, which matters only to a sample.
+    with warnings.catch_warnings(record=True) as doubts:
+        # Tokenizing comes after the cut, so that only the sample pays for it.
+        sample = tokenized(examples.shuffle().take(args.max_examples + 1), tokenizer)
+        lengths, unknown, sampled = _measure(sample, tokenizer.unk_id, args.max_examples)
+    for doubt in doubts:
+        if sampled or "shuffle" not in str(doubt.message):
+            note(f"warning: {doubt.message}")
+    what = "A sample of " if doubts else "A random sample of "
+    print(f"{what * sampled}{len(next(iter(lengths.values()))):,} examples\n")
 
     for name, each in lengths.items():
         quantiles = np.quantile(each, [0, 0.5, 0.9, 0.99, 1], method="higher").tolist()

@@ -68,16 +68,19 @@ def save_image(
     for (histogram, rows), (name, each) in zip(grid, lengths.items(), strict=True):
         # Whole-number borders, so that no bin covers one length more than its neighbour by chance.
         top = max(int(each.max()), widths[name]) + 1
-        borders = np.unique(np.geomspace(1, top, 40).round())
+        borders = np.unique(np.geomspace(max(1, min(each.min(), top // 4)), top, 40).round())
         counts = np.histogram(np.maximum(each, 1), borders)[0]
         histogram.stairs(counts / np.diff(np.log2(borders)), borders, fill=True)
         histogram.axvline(
             widths[name], color="black", linestyle="--", label=f"rows of {widths[name]:,}"
         )
         histogram.set_xscale("log", base=2)
-        histogram.xaxis.set_major_formatter("{x:,.0f}")
+        histogram.locator_params("x", numticks=6)  # More would overlap.
+        for axis in (histogram.xaxis, histogram.yaxis, rows.xaxis):
+            axis.set_major_formatter("{x:,.7g}")
         histogram.set(xlabel="tokens", ylabel="examples per doubling")
         histogram.set_title(f"{name}: lengths", parse_math=False)
+        histogram.margins(y=0.2)  # Room for the legend.
         histogram.legend(loc="upper left")
         ids = segment_ids[name]
         shown = np.ma.masked_where(ids == 0, (ids - 1) % 10)

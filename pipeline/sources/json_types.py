@@ -20,10 +20,12 @@ class ColumnType(NamedTuple):
 
 
 def lenient_record(line: bytes) -> dict[str, Any]:
-    """Takes what Python's `json` writes beyond the standard, such as NaN."""
+    """Takes what Python's `json` writes beyond the standard, such as NaN. Raises `ValueError`."""
     text = line.decode()
     try:
         record = json.loads(text)
+    except RecursionError:
+        raise ValueError("the JSON is nested too deeply") from None
     except json.JSONDecodeError as error:
         problem = f"not JSON: {error.msg.removesuffix(' at')} at character {error.pos + 1}"
         if "}\r" in text:
@@ -43,7 +45,7 @@ def sample_records(lines: Iterator[bytes]) -> list[dict[str, Any]]:
     size = 0
     with suppress(DataError):
         for line in lines:
-            with suppress(ValueError, RecursionError):
+            with suppress(ValueError):
                 records.append(lenient_record(line))
                 size += len(line)
             if len(records) >= _SAMPLE_RECORDS or size >= _SAMPLE_BYTES:

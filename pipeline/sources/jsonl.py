@@ -74,8 +74,7 @@ class JsonLines(LineFormat):
             values = list(map(attrgetter(f"_{place}"), records))
             if (column := column_of(values, wanted)) is None:
                 bad = misfit_rows(values, wanted)
-                record = lenient_record(lines[bad[0]].encode())
-                raise BadRows(bad, _misfit(name, record, wanted))
+                raise BadRows(bad, _misfit(name, lines[bad[0]], wanted))
             columns[name] = column
         return columns
 
@@ -95,12 +94,10 @@ class JsonLines(LineFormat):
         for row, line in enumerate(Bytes.tolist(lines)):
             try:
                 found = []
-                with suppress(DecodeError):
+                with suppress(DecodeError, RecursionError):
                     found = decode(line)
                 records.append(found[0] if len(found) == 1 else struct(*self._values(line)))
-            except RecursionError:
-                faults[row] = "the JSON is nested too deeply"
-            except ValueError as error:
+            except (ValueError, RecursionError) as error:
                 faults[row] = str(error)
         if faults:
             raise BadRows(list(faults), next(iter(faults.values())))
@@ -140,7 +137,11 @@ def _decoder(
     return struct, Decoder(struct).decode_lines
 
 
-def _misfit(name: str, record: dict[str, Any], wanted: ColumnType) -> str:
+def _misfit(name: str, line: str, wanted: ColumnType) -> str:
+    try:
+        record = lenient_record(line.encode())
+    except ValueError as error:
+        return str(error)
     keep = f"Pass dtypes={{{name!r}: object}} to take any value or None"
     if name not in record:
         keep += ", or leave the key out with columns="

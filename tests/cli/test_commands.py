@@ -120,6 +120,14 @@ def test_inspect_measures_the_examples_that_it_counts(run, tmp_path):
     assert "A random sample of 2 examples" in out and " 8 tokens" in out
 
 
+@pytest.mark.filterwarnings("default")
+def test_inspect_says_when_its_sample_is_not_random(run, tmp_path):
+    (tmp_path / "a.gz").write_bytes(gzip.compress(b"a\n" * 190_000))
+    _, out, err = run("inspect a.gz --max-examples 5")
+    assert out.startswith("A sample of 5 ") and "nearby examples only" in err
+    assert run("inspect a.gz")[2] == ""
+
+
 def test_inspect_reports_and_its_suggestion_runs(run):
     status, out, _ = run("inspect a.tsv --tokenizer ascii --length 6")
     assert status == 0

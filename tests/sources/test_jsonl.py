@@ -136,6 +136,11 @@ def test_a_bad_record_after_the_sample(lines, line, cause):
     assert len(list(read_jsonl(path, bad_records="skip"))) == 301
 
 
+def test_a_misfit_in_a_record_that_only_msgspec_can_read(lines):
+    path = lines('{"t": "a"}', '{"t": 1, "unused": ' + "9" * 5000 + "}")
+    assert rows_of(read_jsonl(path, "t", bad_records="skip")) == [["a"]]
+
+
 def test_chosen_keys_may_have_any_name(lines):
     path = lines(json.dumps({'a "é\\': 1, "meta": {}}), '{"other": []}')
     rows, error = rows_and_error(read_jsonl(path, ['a "é\\']))
