@@ -45,6 +45,7 @@ def _columns(lines: Text, dtypes: Mapping[str, str], exact: bool) -> dict[str, C
     escapes, is_quote = find_escapes(buffer), buffer == QUOTE
     is_quote[1:][escapes.places] = False
     quotes: np.ndarray = np.flatnonzero(is_quote)
+    del is_quote  # Its memory, still in the cache, serves the next pass.
     _require(len(quotes) % len(lines) == 0 and len(quotes) <= 4 * _MAX_KEYS * len(lines))
     quotes = quotes.reshape(len(lines), -1)
     keys, literals = _template(first_line, (quotes[0] - lines.starts[0]).tolist())

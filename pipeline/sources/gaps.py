@@ -7,11 +7,9 @@ GAP = 0xFF  # UTF-8 has no such byte.
 
 def closed(marked: bytearray, count: int) -> np.ndarray:
     """The bytes that are not `GAP`, of which there are about `count`."""
-    # `replace` pays for each gap, `translate` for each byte, and a mask a little for both.
+    # With few gaps, `replace` is three times quicker than a mask.
     if count < len(marked) // 128:
         return np.frombuffer(marked.replace(b"\xff", b""), np.uint8)
-    if count > len(marked) // 6:
-        return np.frombuffer(marked.translate(None, b"\xff"), np.uint8)
     buffer = np.frombuffer(marked, np.uint8)
     return buffer[buffer != GAP]
 

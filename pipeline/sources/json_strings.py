@@ -10,9 +10,8 @@ from pipeline.columns.spans import offsets_of
 from pipeline.sources.gaps import GAP, closed, runs_of
 
 _BACKSLASH = ord("\\")
-# By its letter, what takes the place of an escape's first two bytes.
-_MEANINGS = np.zeros(256, "<u2")
-_MEANINGS[list(b'"\\/bfnrtu')] = [byte << 8 | GAP for byte in [*b'"\\/\b\f\n\r\t', GAP]]
+_MEANINGS = np.zeros(256, np.uint8)  # By the letter after the backslash.
+_MEANINGS[list(b'"\\/bfnrtu')] = [*b'"\\/\b\f\n\r\t', GAP]
 
 
 class Escapes(NamedTuple):
@@ -44,19 +43,22 @@ def unescaped(
         return buffer, np.zeros_like(stops)
     if not (meanings := _MEANINGS.take(escapes.letters)).all():
         raise ValueError("an unknown escape")
-    marked, saved = bytearray(buffer.data), np.ones(len(places), np.uint8)
-    _items(marked, "<u2")[places] = meanings
-    if len(coded := np.flatnonzero(escapes.letters == ord("u"))):
-        saved[coded] = _write_code_points(marked, places.take(coded) + 2)
+    marked, before = bytearray(buffer.data), np.searchsorted(places, stops)
+    text = np.frombuffer(marked, np.uint8)
+    text[places], text[1:][places] = GAP, meanings
+    if not len(coded := np.flatnonzero(escapes.letters == ord("u"))):
+        return closed(marked, len(places)), before
+    saved = np.ones(len(places), np.uint8)
+    saved[coded] = _write_code_points(marked, places.take(coded) + 2)
     shifts = offsets_of(saved)
-    return closed(marked, shifts[-1]), shifts.take(np.searchsorted(places, stops))
+    return closed(marked, shifts[-1]), shifts.take(before)
 
 
 def _write_code_points(marked: bytearray, places: np.ndarray) -> np.ndarray:
     """Puts UTF-8 for the four hex digits at each place. Returns the bytes saved by each."""
-    fours = _items(marked, "<u4")
-    if places[-1] >= len(fours):
+    if places[-1] + 4 > len(marked):
         raise ValueError("an escape is cut short")
+    fours = np.ndarray(len(marked) - 3, "<u4", marked, strides=(1,))  # One from each byte.
     units = np.frombuffer(unhexlify(fours[places].data), ">u2").astype(np.intp)
     utf8, saved = (table.take(units) for table in _utf8_tables())
     if len(halves := np.flatnonzero(units >> 11 == 0xD800 >> 11)):
@@ -84,8 +86,3 @@ def _utf8_tables() -> tuple[np.ndarray, np.ndarray]:
     saved = np.full(1 << 16, 3, np.uint8)
     saved[:0x800], saved[:0x80], saved[0xD800:0xE000] = 4, 5, 4
     return utf8, saved
-
-
-def _items(data: bytearray, dtype: str) -> np.ndarray:
-    """Item i is the value that starts at byte i."""
-    return np.ndarray(max(0, len(data) - np.dtype(dtype).itemsize + 1), dtype, data, strides=(1,))

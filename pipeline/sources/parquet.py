@@ -33,7 +33,8 @@ from pipeline.sources.files import File, Files, is_url
 # Part of the order of a shuffle, and so of saved state.
 _PIECE_BYTES, _PIECE_ROWS = 1 << 20, 16_384
 _WHOLE_GROUP_BYTES = 4 << 20
-_PIECES_DECODED = 4  # At a time: Arrow's threads gain nothing on less.
+# Arrow's threads gain nothing on less. A shuffle holds so much for each of many open row groups.
+_PIECES_DECODED = 4
 
 
 @contextmanager
@@ -75,7 +76,7 @@ class Parquet(SequentialSource):
     names: tuple[str, ...] | None = None
     dtypes: Mapping[str, str] = field(default_factory=dict)
     skip_bad: bool = False
-    arrow_threads: bool = field(default=False, metadata=SETTING, repr=False)
+    request: Request | None = field(default=None, metadata=SETTING, repr=False)  # Set by `steps`.
 
     def __post_init__(self) -> None:
         _ = self.kinds
@@ -137,10 +138,9 @@ class Parquet(SequentialSource):
         return None if self.skip_bad else sum(sizes)
 
     def steps(self, request: Request, state: Any) -> Steps:
-        # A large row group is decoded as one stream, so Arrow's threads share out its columns.
         _ = self._groups
         source = copy(self)  # Unlike `replace`, it keeps the footers.
-        object.__setattr__(source, "arrow_threads", request.workers.size > 1)
+        object.__setattr__(source, "request", request)
         return SequentialSource.steps(source, request, state)
 
     def stream(self, chunk: int) -> Generator[Parser, None, None]:
@@ -152,11 +152,15 @@ class Parquet(SequentialSource):
             yield Joinable(self._whole_groups, number, chunk, size)
             return
         rows = max(1, _PIECE_BYTES * sizes.num_rows // size)
+        # A large row group is decoded as one stream, so Arrow's threads share out its columns.
+        threads = self.request is not None and self.request.workers.size > 1
+        is_alone = self.request is not None and self.request.shuffle_seed is None
+        pieces = _PIECES_DECODED * (2 if is_alone else 1)
         with _opened(self.files[number], self._footers[number]) as reader:
-            for batch in self._batches(reader, chunk, _PIECES_DECODED * rows, self.arrow_threads):
+            for batch in self._batches(reader, chunk, pieces * rows, threads):
                 for start in range(0, len(batch), rows):
                     part = start, start + rows
-                    yield Joinable(self._slices, (chunk, row, batch), part, _PIECE_BYTES)
+                    yield Joinable(self._slices, (chunk, row, batch), part, _PIECE_BYTES // 2)
                 row += len(batch)
 
     def _batches(self, reader: Any, chunk: int, rows: int, threads: bool) -> Iterator[Any]:

@@ -27,14 +27,11 @@ def _decodes(buffer: np.ndarray) -> bool:
 
 
 def invalid_utf8_rows(column: Bytes, decodes: Callable[[np.ndarray], bool] = _decodes) -> list[int]:
-    """Quick if the column's whole buffer is valid, which `decodes` tells."""
-    buffer = column.buffer
-    if not len(buffer):
+    """For rows that lie end to end, or with ASCII between them. `decodes` checks their buffer."""
+    if not len(buffer := column.buffer):
         return []
-    if decodes(buffer):
-        borders = np.concatenate([column.starts, column.starts + column.lengths])
-        in_character = buffer.take(borders, mode="wrap").view(np.int8) < -0x40  # 10xxxxxx
-        if not in_character.any():
-            return []
+    # If the whole is valid and no row starts inside a character, with 10xxxxxx, each row is valid.
+    if decodes(buffer) and (buffer.view(np.int8).take(column.starts, mode="wrap") >= -0x40).all():
+        return []
     rows = enumerate(Bytes.tolist(column))
     return [row for row, data in rows if data.decode(errors="ignore").encode() != data]

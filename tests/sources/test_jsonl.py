@@ -61,7 +61,7 @@ def test_a_damaged_file_matches_the_slow_reader(tmp_path, texts, place, removed,
 def test_every_character_escaped(lines, other):
     codes = [*range(0xD800), *range(0xE000, 0x10000), *range(0x10000, 0x110000, 31), 0x10FFFF]
     texts = ["".join(map(chr, codes[at : at + 999])) for at in range(0, len(codes), 999)]
-    for padding in (0, 50_000, 1_500_000):  # Gaps are closed in three ways, by their share.
+    for padding in (0, 1_500_000):  # Gaps are closed in two ways, by their share.
         some = texts[: 2 if padding else None] + ["a" * padding] * bool(padding)
         path = lines(*(json.dumps({"t": text, "x": other}) for text in some[::-1]))
         assert rows_of(read_jsonl(path, "t")) == [[text] for text in some[::-1]]
