@@ -48,13 +48,20 @@ def column_of(values: list[Any], wanted: ColumnType) -> Column | None:
     return None if flat is None else Ragged(flat, offsets_of(lengths))
 
 
-def misfit_rows(values: list[Any], wanted: ColumnType, first: int = 0) -> list[int]:
-    if column_of(values, wanted) is not None:
-        return []
-    if not (half := len(values) // 2):
-        return [first]
-    left, right = values[:half], values[half:]
-    return misfit_rows(left, wanted, first) + misfit_rows(right, wanted, first + half)
+def misfit_rows(values: list[Any], wanted: ColumnType) -> list[int]:
+    """Some or all of the values that `column_of` refuses."""
+    if stays_json(wanted):  # Nulls may be many, and their first byte shows them.
+        opening = b'"' if wanted.kind == "text" else b"["
+        if rows := [row for row, value in enumerate(values) if bytes(value)[:1] != opening]:
+            return rows
+
+    def search(rows: range) -> list[int]:
+        if column_of(values[rows.start : rows.stop], wanted) is not None:
+            return []
+        half = len(rows) // 2
+        return search(rows[:half]) + search(rows[half:]) if half else [rows.start]
+
+    return search(range(len(values)))
 
 
 def _joined(values: list[Any]) -> np.ndarray:

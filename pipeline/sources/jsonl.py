@@ -54,6 +54,7 @@ class JsonLines(LineFormat):
         lines, columns = every_line[chosen], None
         rows = np.flatnonzero(lines.lengths)
         is_flat = all(each.kind in ("text", "fixed") for each in self.types.values())
+        # No row is left out, and the only control characters are line ends.
         if is_flat and len(lines) == len(every_line) and lines.lengths.sum() == printable_bytes:
             dtypes = {name: each.dtype for name, each in self.types.items()}
             columns = flat_columns(lines[rows], dtypes, self.all_keys)

@@ -88,6 +88,8 @@ def test_lists_of_ids_match_the_slow_reader(lines, rows, comma):
 def test_records_are_not_found_across_line_ends(lines):
     path = lines('{"t": "a", "o": []}', '{"t": "b"}{"t": "c"}', '{"t": "d", "o": [{}', ", {}]}")
     assert rows_of(read_jsonl(path, "t", bad_records="skip")) == [["a"]]
+    cut_short = lines('{"t": "a", "o": []}', '{"t": "b"}{"o": {}')
+    assert rows_of(read_jsonl(cut_short, "t", bad_records="skip")) == [["a"]]
 
 
 def test_kinds_follow_the_first_records_and_not_the_blocks(lines, small_pieces):
