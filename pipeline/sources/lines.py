@@ -99,7 +99,7 @@ class SeekableLines(_Lines, ChunkedFiles):
     @property
     def chunks_per_block(self) -> int:
         # Scans are so quick that in smaller blocks the threads mostly wait for the GIL.
-        return self.chunks_in(4 * BLOCK_BYTES)
+        return self.chunks_in(2 * BLOCK_BYTES)
 
     def read(self, chunks: np.ndarray) -> Piece:
         order = np.argsort(chunks)
