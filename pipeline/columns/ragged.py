@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
+from pipeline.columns.exact import exact_array, exactly_joined
 from pipeline.columns.scattered import Scattered
 from pipeline.columns.spans import copy_spans, offsets_of
 
@@ -50,11 +51,12 @@ class Ragged:
         """Copies sequences into one column."""
         # An empty list has no dtype of its own, and NumPy's float64 would spread to the rest.
         arrays = [
-            np.asarray(row, None if len(row) or hasattr(row, "dtype") else np.int64) for row in rows
+            exact_array(row) if len(row) or hasattr(row, "dtype") else np.zeros(0, np.int64)
+            for row in rows
         ]
         filled = [array for array in arrays if len(array)]
         if filled:
-            values = np.concatenate(filled)
+            values = exactly_joined(filled)
         else:
             values = arrays[0] if arrays else np.zeros(0, np.int32)
         return cls(values, offsets_of(np.fromiter(map(len, arrays), np.int64, len(arrays))))
@@ -67,18 +69,12 @@ class Ragged:
         if all(part.buffer is parts[0].buffer for part in parts):
             starts = np.concatenate([part.starts for part in parts])
             return cls.from_spans(parts[0].buffer, starts, lengths)
+        if len({(part.dtype, part.trailing) for part in parts}) == 1:
+            joined = Scattered.concatenate([part.scattered() for part in parts])
+            return cls.from_spans(*joined.collect(), lengths)
         # A part without values has no say in the dtype or the trailing shape.
-        filled = [part.buffer[:0] for part in parts if part.lengths.any()]
-        none = np.concatenate(filled) if filled else parts[0].buffer[:0]
-        joined = Scattered.concatenate([part._like(none).scattered() for part in parts])
-        return cls.from_spans(*joined.collect(), lengths)
-
-    def _like(self, array: np.ndarray) -> Ragged:
-        """These rows with the array's dtype and trailing shape."""
-        if (self.dtype, self.trailing) == (array.dtype, array.shape[1:]):
-            return self
-        values = self.values.astype(array.dtype) if len(self.values) else array
-        return Ragged(values, self.offsets)
+        filled = [part.values for part in parts if part.lengths.any()] or [parts[0].values]
+        return cls(exactly_joined(filled), offsets_of(lengths))
 
     def scattered(self) -> Scattered:
         return Scattered.of(self.buffer, self.starts, self.lengths)

@@ -7,12 +7,27 @@ from typing import Any
 import numpy as np
 
 from pipeline.columns import Bytes, Ragged, Text
+from pipeline.columns.exact import common_dtype, exact_array
 from pipeline.columns.spans import offsets_of
 from pipeline.engine.values import (
     Column,
     check_shapes,
     object_column,
 )
+
+REUSABLE = frozenset([np.ndarray, bytearray, list, tuple, dict])  # What `detached` is needed for.
+
+
+def detached(value: Any) -> Any:
+    """A copy of whatever its giver may fill again for the next example, at any depth."""
+    if isinstance(value, np.ndarray | bytearray):
+        return value.copy()
+    if type(value) is dict:
+        return {key: detached(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        flat = REUSABLE.isdisjoint(map(type, value))
+        return type(value)(value if flat else map(detached, value))
+    return value
 
 
 def as_column(name: str, values: Any, *, fixed: bool = False) -> Column:
@@ -35,23 +50,15 @@ def as_column(name: str, values: Any, *, fixed: bool = False) -> Column:
         if types and all(issubclass(each, python_type) for each in types):
             return column_type.from_rows(values)
     if all(issubclass(each, int | float | complex | np.number | np.bool_) for each in types):
-        return _numbers(values, types)
+        return exact_array(values)
     if all(issubclass(each, list | tuple | range) or hasattr(each, "__array__") for each in types):
         return _array_column(name, values, fixed)
     return object_column(values)
 
 
-def _numbers(values: Sequence[Any], types: set[type]) -> np.ndarray:
-    array = np.array(values)
-    if array.dtype.kind == "f" and types and all(issubclass(t, int | np.integer) for t in types):
-        # Past int64, as hashes are. Floats would round them.
-        return np.array(values, np.uint64) if min(values) >= 0 else object_column(values)
-    return array
-
-
 def _array_column(name: str, values: Sequence[Any], fixed: bool) -> Column:
     try:
-        arrays = list(map(np.asarray, values))
+        arrays = list(map(exact_array, values))
     except ValueError:  # Lists nested unevenly.
         return object_column(values)
     dtypes = set(map(attrgetter("dtype"), arrays))
@@ -64,6 +71,6 @@ def _array_column(name: str, values: Sequence[Any], fixed: bool) -> Column:
         return Ragged(np.concatenate(arrays), offsets_of(lengths))
     if fixed or 0 in ranks:
         check_shapes(name, [array.shape for array in arrays])
-        return np.array(arrays)
+        return np.array(arrays, common_dtype(arrays))
     check_shapes(name, [(None, *array.shape[1:]) for array in arrays if len(array)])
     return Ragged.from_rows(arrays if any(map(len, arrays)) else values)

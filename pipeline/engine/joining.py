@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.columns import Bytes, Ragged
+from pipeline.columns.exact import exactly_joined
 from pipeline.columns.scattered import Scattered
 from pipeline.engine.values import Column, LazyColumn, check_shapes, kind_of, object_column, spec_of
 from pipeline.errors import DataError
@@ -59,8 +60,4 @@ def _joined_now(name: str, parts: Sequence[Column]) -> Column:
         check_shapes(name, [spec_of(part).shape for part in ragged if len(part.buffer)])
         return type(ragged[0]).concatenate(ragged)
     check_shapes(name, [spec_of(part).shape for part in parts])
-    arrays = [np.asarray(part) for part in parts]
-    if {array.dtype.name for array in arrays} == {"int64", "uint64"}:
-        exact = np.uint64 if all((array >= 0).all() for array in arrays) else object
-        arrays = [array.astype(exact) for array in arrays]
-    return np.concatenate(arrays)
+    return exactly_joined([np.asarray(part) for part in parts])

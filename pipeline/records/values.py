@@ -9,7 +9,7 @@ import numpy as np
 from pipeline.columns import Bytes, Ragged, Text
 from pipeline.dataset import Dataset
 from pipeline.engine.block import BLOCK_BYTES
-from pipeline.engine.conversion import as_column
+from pipeline.engine.conversion import as_column, detached
 from pipeline.engine.values import Column, bytes_per_row, kind_of, object_column
 from pipeline.errors import DataError
 from pipeline.records.features import LIST_NAMES, list_for
@@ -17,7 +17,6 @@ from pipeline.records.features import LIST_NAMES, list_for
 ValueBlock = tuple[dict[str, "Values"], int]  # With its number of rows.
 
 _MAX_BLOCK_ROWS = 8192
-_MUTABLE = (np.ndarray, list)
 
 
 class Values:
@@ -104,16 +103,7 @@ def _copied(example: Any) -> dict[str, Any]:
     """A generator may fill the same dict, lists and arrays again for its next example."""
     if not isinstance(example, Mapping):
         raise TypeError("each example must be a dict; to write bytes, pass raw=True")
-    return {
-        name: _copy(value) if isinstance(value, _MUTABLE) else value
-        for name, value in example.items()
-    }
-
-
-def _copy(value: Any) -> Any:
-    if isinstance(value, np.ndarray) or not value or not isinstance(value[0], _MUTABLE):
-        return value.copy()
-    return [_copy(step) if isinstance(step, _MUTABLE) else step for step in value]
+    return detached(dict(example))
 
 
 def _plain(name: str, column: Column) -> Column:

@@ -60,6 +60,11 @@ class Stored(Source):
             return None
         return {name: "object" if kind == "arrays" else kind for name, kind in kinds.items()}
 
+    @property
+    def stored_stages(self) -> list[str]:
+        """The names of the stages that made the rows."""
+        return self.manifest.about["stages"]
+
     def spec(self) -> dict[str, Spec]:
         spec = super().spec()
         for name, kind, _, shape in self.manifest.schema:

@@ -1,7 +1,6 @@
 """Examples from the user's own iterable."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
@@ -11,7 +10,7 @@ import numpy as np
 
 from pipeline.columns import Ragged
 from pipeline.engine.block import BLOCK_BYTES
-from pipeline.engine.conversion import as_column
+from pipeline.engine.conversion import REUSABLE, as_column, detached
 from pipeline.engine.table import EMPTY, PLACE, Columns, make_keys
 from pipeline.engine.values import Column, kind_of, object_column, spec_of
 from pipeline.errors import DataError
@@ -19,7 +18,6 @@ from pipeline.sources.bad_records import shown
 from pipeline.sources.base import Parser, Piece, SequentialSource
 
 _PIECE_ROWS = 256  # Few enough that a slow generator's first example comes soon.
-_MUTABLE = frozenset([np.ndarray, list, dict, bytearray])
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -64,9 +62,7 @@ class FromIterable(SequentialSource):
                         f"from_iterable, example {index}: it has the columns {list(row)}, after"
                         f" {list(names)}"
                     )
-                if not _MUTABLE.isdisjoint(map(type, row.values())):
-                    row = {k: copy(v) if type(v) in _MUTABLE else v for k, v in row.items()}
-                rows.append(row)
+                rows.append(row if REUSABLE.isdisjoint(map(type, row.values())) else detached(row))
                 if len(rows) == count:
                     full, rows = rows, []
                     yield full

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.engine.block import BLOCK_BYTES, Block, Step, Steps, further, split_blocks
-from pipeline.engine.conversion import as_column
+from pipeline.engine.conversion import REUSABLE, as_column, detached
 from pipeline.engine.stage import SETTING, Kinds, Request, Transform
 from pipeline.engine.table import EMPTY, Columns, salted
 from pipeline.engine.threads import Workers
@@ -19,7 +19,6 @@ from pipeline.engine.windows import WindowReader
 _Row = dict[str, Any]
 _Function = Callable[[_Row], Any]
 
-_BUFFERS = frozenset({np.ndarray, list})
 _CALLS_PER_BLOCK = 512  # Few enough that a slow function's first result comes soon.
 _MAP_BLOCK_ROWS = 4096  # With `BLOCK_BYTES`, it decides what a seeded `map_blocks` draws.
 
@@ -132,8 +131,8 @@ class Map(_PerRow):
             result = {**(result if type(result) is dict else self._named_columns(result))}
             for name in result:
                 value = result[name]
-                if type(value) in _BUFFERS and value is not given.get(name):
-                    result[name] = value.copy()
+                if type(value) in REUSABLE and value is not given.get(name):
+                    result[name] = detached(value)
             yield result
 
     def collect(self, block: Block, table: Columns, results: list[_Row]) -> Steps:
@@ -206,7 +205,8 @@ class MapBlocks(_Calling):
         table = block.table.gather()
         if not len(table):
             return block.step(table)
-        arguments: list[Any] = [table.owned().columns]
+        given = table.owned().columns
+        arguments: list[Any] = [{**given}]
         if self.seed is not None:
             arguments.append(np.random.default_rng(self.row_seeds(self.seed, table)[0]))
         try:
@@ -214,7 +214,7 @@ class MapBlocks(_Calling):
         except Exception as error:
             _note(error, f"in map_blocks, in {len(table)} rows from {self.locate(table.keys[0])}")
             raise
-        columns = {name: as_column(name, values) for name, values in result.items()}
+        columns = {name: _own_column(name, values, given) for name, values in result.items()}
         lengths = {name: len(column) for name, column in columns.items()}
         if len(set(lengths.values())) != 1:
             raise ValueError(f"map_blocks: the columns returned must have one length: {lengths}")
@@ -224,3 +224,13 @@ class MapBlocks(_Calling):
         return block.step(
             Columns(columns, keys), {"filtered/map_blocks": max(0, len(table) - rows)}
         )
+
+
+def _own_column(name: str, values: Any, given: Mapping[str, Column]) -> Column:
+    """A column that stays as it is if the function reuses its buffers for the next block."""
+    column = as_column(name, values)
+    if column is given.get(name):
+        return column
+    if isinstance(column, np.ndarray) and column.dtype == object and column.ndim == 1:
+        return object_column(map(detached, column))
+    return column.copy()

@@ -13,7 +13,7 @@ _POOL = 4  # The words of entropy that a `SeedSequence` keeps.
 def generators(seeds: np.ndarray) -> Iterator[np.random.Generator]:
     """`np.random.default_rng(seed)` for each uint64, without a `SeedSequence`'s cost for each."""
     sequences = map(_Hashed, seeds.tolist(), _states(seeds))
-    return map(np.random.Generator, map(np.random.PCG64, sequences))  # type: ignore[arg-type]
+    return map(np.random.Generator, map(np.random.PCG64, sequences))
 
 
 class _Hashed(ISpawnableSeedSequence):
@@ -33,6 +33,11 @@ class _Hashed(ISpawnableSeedSequence):
 
     def spawn(self, n_children: int) -> Any:
         return self._sequence.spawn(n_children)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # Unpickling asks for these before there is a seed.
+            raise AttributeError(name)
+        return getattr(self._sequence, name)
 
 
 def _states(seeds: np.ndarray) -> np.ndarray:

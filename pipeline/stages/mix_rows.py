@@ -59,7 +59,8 @@ class Marker:
         self._source, self._sources, self._column = np.int32(source), len(mix.inputs), column
         # Packed rows will share batches, so stored ones must be laid out like the other inputs'.
         recipe = list((mix if mix.level == "rows" else mix.inputs[source]).lineage())
-        self._packed = any(stage.level == "rows" for stage in recipe)
+        stored = [name for stage in recipe for name in getattr(stage, "stored_stages", ())]
+        self._packed = "pack" in stored or any(stage.level == "rows" for stage in recipe)
         self._slots = next((each.max_segments for each in recipe if isinstance(each, Pack)), None)
         self._has_fillers = any(
             stage.pad_remainder if isinstance(stage, Batching) else stage.name == "shard"

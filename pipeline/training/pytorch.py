@@ -122,7 +122,12 @@ class _Sent(torch.Tensor):
     __torch_function__ = torch.nn.Parameter.__torch_function__  # Results are plain tensors.
     parcel: torch.Tensor | None = None
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return self.detach().clone().requires_grad_(self.requires_grad)
+
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        if self.requires_grad:  # Only PyTorch's own way keeps that.
+            return self.detach().requires_grad_().__reduce_ex__(protocol)
         array = self.numpy()
         if self.parcel is not None and array.flags.c_contiguous:
             start = self.data_ptr() - self.parcel.data_ptr()

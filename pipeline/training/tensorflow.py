@@ -14,6 +14,7 @@ import tensorflow as tf
 from pipeline.engine.iterator import DatasetIterator, ReadAhead
 from pipeline.engine.stage import Stage
 from pipeline.engine.values import Spec
+from pipeline.errors import DataError
 from pipeline.training.recipes import shard_counts
 
 _M_MMAP_THRESHOLD = -3  # From glibc's malloc.h.
@@ -23,7 +24,8 @@ def to_tensorflow(
     stage: Stage, ahead: ReadAhead, state: Mapping[str, Any] | None, with_state: bool
 ) -> tf.data.Dataset:
     stage = stage.refreshed()
-    signature: Any = _signature(stage.present(stage.spec()), "")
+    spec = stage.present(stage.spec())
+    signature: Any = _signature(spec, "")
     if state is not None:  # A state that does not fit fails here, and not inside a graph.
         DatasetIterator(stage, ahead).load_state_dict(state)
 
@@ -33,6 +35,7 @@ def to_tensorflow(
             if state is not None:
                 iterator.load_state_dict(state)
             for output in iterator:
+                _check_dtypes(output, spec)
                 yield (output, json.dumps(iterator.state_dict())) if with_state else output
 
     if with_state:
@@ -55,6 +58,20 @@ def _keep_arrays_on_the_heap() -> None:
     halve our speed. This puts back the threshold that glibc reaches by itself."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 16 << 20)
+
+
+def _check_dtypes(output: Mapping[str, Any], spec: Mapping[str, Any]) -> None:
+    """tf.data would cast to the signature, in silence, and turn 0.5 into 0."""
+    for name, expected in spec.items():
+        if not isinstance(expected, Spec):
+            _check_dtypes(output[name], expected)
+        elif isinstance(expected.dtype, np.dtype) and expected.dtype.kind in "biuf":
+            value = np.asarray(output[name])
+            if value.dtype != expected.dtype and (value.astype(expected.dtype) != value).any():
+                raise DataError(
+                    f"to_tensorflow: column {name!r} began as {expected.dtype} and now holds"
+                    f" {value.dtype} values that do not fit; give it one dtype in every example"
+                )
 
 
 def _signature(spec: Any, name: str) -> Any:

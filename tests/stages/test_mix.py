@@ -6,7 +6,7 @@ from helpers import assert_resumes_everywhere, column, everything, plain, write_
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline import DataError, from_arrays, mix, read_tsv, unpack
+from pipeline import DataError, from_arrays, mix, read_snapshot, read_tsv, unpack
 
 
 def source(count, length, token):
@@ -130,3 +130,10 @@ def test_the_rows_before_an_error_come_out_before_it(tmp_path, good):
         delivered.extend(example["a"] for example in mix([broken, other]))
     assert delivered == column(islice(mix([sound, other]), len(delivered)), "a")
     assert len(delivered) - delivered.count("other") == good
+
+
+def test_stored_packed_batches_get_the_source_column_of_live_ones(tmp_path):
+    live = from_arrays({"a": [[1, 2]] * 4}).pack({"a": 4}).batch(2)
+    live.snapshot(tmp_path).build()
+    batches = mix([read_snapshot(tmp_path), live], source_column="k")
+    assert sorted(column(batches, "k")) == [[[0, 0], [0, 0]], [[1, 1], [1, 1]]]

@@ -169,3 +169,34 @@ def test_map_blocks_goes_on_unchanged_after_a_passing_error():
         delivered.extend(example["x"] for example in iterator)
     assert len(delivered) == 12
     assert list(iterator) == list(noisy)[12:]
+
+
+def test_a_reused_buffer_may_be_a_whole_column_or_lie_deep_in_an_object():
+    buffer = np.zeros(4096, int)
+    numbers = from_arrays({"x": np.arange(10_000)})
+    doubled = numbers.map_blocks(lambda c: {"x": np.multiply(c["x"], 2, buffer[: len(c["x"])])})
+    assert column(doubled.batch(10_000), "x") == [list(range(0, 20_000, 2))]
+
+    def nested(example):
+        buffer[0] = example["x"]
+        return {"n": {"y": [buffer[:1]]}}
+
+    for each in (
+        numbers.take(3).map(nested),
+        pipeline.from_iterable(lambda: (nested({"x": x}) for x in range(3))),
+    ):
+        assert [example["n"]["y"][0][0] for example in each] == [0, 1, 2]
+
+
+@pytest.mark.parametrize("small", [5, -5])
+def test_sequences_of_hashes_are_not_rounded(small):
+    rows = [[2**63 + 1, 7], [2**62 + 1, small]]
+    apart = [
+        from_arrays({"a": [np.array(row, kind)]}) for row, kind in zip(rows, "Ll", strict=True)
+    ]
+    for dataset in (
+        from_arrays({"a": rows}),
+        from_arrays({"i": [0, 1]}).map(lambda e: {"a": rows[e["i"]]}),
+        pipeline.mix(apart),
+    ):
+        assert sorted(column(dataset, "a")) == sorted(rows)

@@ -1,3 +1,4 @@
+import copy
 import io
 from itertools import islice
 
@@ -160,3 +161,15 @@ def test_workers_send_ordinary_tensors_whoever_makes_the_batch(either_way, size)
     outputs = [output["x"] for output in DataLoader(dataset.to_torch(), size, num_workers=2)]
     assert {type(tensor) for tensor in outputs} == {torch.Tensor}
     assert sorted(torch.stack(outputs).flatten().tolist()) == list(range(12))
+
+
+def copied_and_tracked(batch):
+    return {"x": batch["x"].requires_grad_(), "copy": copy.deepcopy(batch)["x"]}
+
+
+def test_a_collate_function_may_copy_tensors_and_ask_for_gradients():
+    adapter = pipeline.from_arrays({"x": np.ones((2, 3))}).batch(2).to_torch()
+    (batch,) = DataLoader(adapter, None, num_workers=1, collate_fn=copied_and_tracked, timeout=30)
+    assert [(each.requires_grad, each.tolist()) for each in batch.values()] == [
+        (True, [[1] * 3] * 2)
+    ] * 2

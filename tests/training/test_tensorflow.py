@@ -91,3 +91,10 @@ def test_the_outputs_before_an_error_arrive():
     assert [next(outputs)["n"], next(outputs)["n"]] == [0, 1]
     with pytest.raises(tf.errors.OpError, match="no twos"):
         next(outputs)
+
+
+def test_a_column_that_turns_to_floats_is_not_cast_back_to_integers():
+    numbers = pipeline.from_arrays({"i": np.arange(2000)})
+    weights = numbers.map(lambda example: {"w": 0.5 if example["i"] >= 1500 else 0}).batch(100)
+    with pytest.raises(tf.errors.OpError, match="'w' began as int64"):
+        list(weights.to_tensorflow())
