@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -14,11 +13,10 @@ from torch.utils.data import IterableDataset, get_worker_info
 from pipeline.engine.checks import whole
 from pipeline.engine.iterator import DatasetIterator, ReadAhead
 from pipeline.engine.stage import Stage
-from pipeline.engine.threads import default_threads
+from pipeline.tokenizers.threads import default_threads
 from pipeline.training.recipes import Epoch, shard_counts, share_of, without_shards
 
-_PIPED_BYTES = 1 << 20
-_ALIGNMENT = 64
+_PIPED_BYTES = 512 << 10
 
 
 class TorchDataset(IterableDataset):
@@ -82,7 +80,7 @@ class TorchIterator:
 
     def __init__(self, stage: Stage, ahead: ReadAhead, epoch: int) -> None:
         self._stage, self._ahead = stage, ahead
-        self._in_worker = get_worker_info() is not None
+        self._convert = torch.from_numpy if get_worker_info() is None else _to_send
         self._open(epoch)
 
     def _open(self, epoch: int) -> None:
@@ -94,8 +92,7 @@ class TorchIterator:
         return self
 
     def __next__(self) -> Any:
-        output = next(self._outputs)
-        return _to_send(output) if self._in_worker else _converted(output, torch.from_numpy)
+        return _as_tensors(next(self._outputs), self._convert)
 
     def state_dict(self) -> dict[str, Any]:
         return {**self._outputs.state_dict(), "epoch": self.epoch}
@@ -112,54 +109,32 @@ class TorchIterator:
         self._outputs.close()
 
 
-class _Sent(torch.Tensor):
-    """A tensor that leaves a worker in our own way, and arrives as an ordinary one.
-
-    PyTorch sets up shared memory for each tensor, which costs as much as piping 300 KB. So small
-    outputs go through the pipe, and the tensors of a large one share one piece of memory.
-    """
+class _Piped(torch.Tensor):
+    """A tensor that leaves a worker through the pipe, and arrives as an ordinary one. Setting up
+    shared memory for each costs more than copying a small one."""
 
     __torch_function__ = torch.nn.Parameter.__torch_function__  # Results are plain tensors.
-    parcel: torch.Tensor | None = None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         return self.detach().clone().requires_grad_(self.requires_grad)
 
-    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: object) -> Any:
         if self.requires_grad:  # Only PyTorch's own way keeps that.
             return self.detach().requires_grad_().__reduce_ex__(protocol)
-        array = self.numpy()
-        if self.parcel is not None and array.flags.c_contiguous:
-            start = self.data_ptr() - self.parcel.data_ptr()
-            if 0 <= start < len(self.parcel):  # Unless a `collate_fn` has moved it.
-                return _unwrapped, (self.parcel, start, array.dtype, array.shape)
-        return torch.from_numpy, (array,)
+        return torch.from_numpy, (self.numpy(),)
 
 
-def _unwrapped(parcel: torch.Tensor, start: int, dtype: np.dtype, shape: Any) -> torch.Tensor:
-    return torch.from_numpy(np.ndarray(shape, dtype, parcel.numpy(), start))
+def _to_send(array: np.ndarray) -> torch.Tensor:
+    tensor = torch.from_numpy(array)
+    return tensor.as_subclass(_Piped) if array.nbytes <= _PIPED_BYTES else tensor
 
 
-def _to_send(output: Any) -> Any:
-    sizes: list[int] = []
-    _converted(output, lambda array: sizes.append(array.nbytes + -array.nbytes % _ALIGNMENT))
-    if sum(sizes) <= _PIPED_BYTES:
-        return _converted(output, lambda array: torch.from_numpy(array).as_subclass(_Sent))
-    parcel = torch.empty(sum(sizes), dtype=torch.uint8).share_memory_()
-    starts = accumulate(sizes, initial=0)
-
-    def wrapped(array: np.ndarray) -> _Sent:
-        tensor = _unwrapped(parcel, next(starts), array.dtype, array.shape).as_subclass(_Sent)
-        tensor.numpy()[...], tensor.parcel = array, parcel
-        return tensor
-
-    return _converted(output, wrapped)
-
-
-def _converted(output: Any, convert: Callable[[np.ndarray], Any]) -> Any:
-    """The output with each numeric array converted, and arrays of text as lists."""
+def _as_tensors(output: Any, convert: Callable[[np.ndarray], torch.Tensor]) -> Any:
+    """Numeric arrays become tensors on the same memory, and arrays of text become lists."""
     if isinstance(output, np.ndarray):
-        return output.tolist() if output.dtype.kind in "OSU" else convert(output)
+        if output.dtype.kind in "OSU":
+            return output.tolist()
+        return convert(output if output.dtype.isnative else output.astype(output.dtype.name))
     if isinstance(output, dict):
-        return type(output)({name: _converted(value, convert) for name, value in output.items()})
+        return type(output)({name: _as_tensors(value, convert) for name, value in output.items()})
     return output

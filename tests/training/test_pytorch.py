@@ -173,3 +173,8 @@ def test_a_collate_function_may_copy_tensors_and_ask_for_gradients():
     assert [(each.requires_grad, each.tolist()) for each in batch.values()] == [
         (True, [[1] * 3] * 2)
     ] * 2
+
+
+def test_big_endian_numbers_become_tensors():
+    (example,) = pipeline.from_arrays({"x": np.array([[1, 2]], ">i4")}).to_torch()
+    assert example["x"].tolist() == [1, 2]
