@@ -16,7 +16,7 @@ from pipeline.cli.inputs import add_input_arguments, tokenized_dataset
 from pipeline.cli.terminal import listed, note, print_fields, printable
 from pipeline.dataset import Dataset
 from pipeline.engine.stage import filtered_counts
-from pipeline.engine.threads import Workers, default_threads
+from pipeline.engine.threads import Workers
 from pipeline.errors import DataError
 from pipeline.snapshot.catalog import current, stores_at
 from pipeline.snapshot.manifest import FORMAT_VERSION, Manifest
@@ -76,7 +76,7 @@ def build(args: argparse.Namespace) -> None:
         dataset = dataset.snapshot(args.output, **options)
     elif options or not recipe:
         raise ValueError("say where the snapshot goes, with --output")
-    with Workers(default_threads()) as workers, _pool(args.processes, dataset) as executor:
+    with Workers() as workers, _pool(args.processes, dataset) as executor:
         for stored in build_snapshots(dataset._stage.refreshed(), workers, executor, True):
             print_fields(_summary(stored.store, stored.manifest))
 
@@ -156,7 +156,7 @@ def describe(args: argparse.Namespace) -> int:
 
 def verify(args: argparse.Namespace) -> int:
     finished = faulty = 0
-    with Workers(default_threads()) as workers:
+    with Workers() as workers:
         for store in _stores(args):
             try:
                 if not (manifest := store.load()):

@@ -9,8 +9,8 @@ from typing import Any
 import pipeline
 from pipeline.cli.files import add_file_arguments, chosen_examples, positive
 from pipeline.cli.terminal import Progress, note, print_fields
-from pipeline.engine.threads import default_threads
 from pipeline.errors import DataError
+from pipeline.tokenizers.threads import default_threads
 
 _PIECE_CHARACTERS = 1000  # The trainer skips a sentence of more than 4,192 bytes.
 

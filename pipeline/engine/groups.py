@@ -49,6 +49,9 @@ class Groups(Table):
     def settled(self) -> Table:
         return replace(self, members=self.members.settled())
 
+    def compacted(self) -> Table:
+        return replace(self, members=self.members.compacted())
+
     @property
     def keys(self) -> np.ndarray:
         """The key of each group's first member."""

@@ -36,6 +36,7 @@ class Request(NamedTuple):
     shuffle_seed: int | None = None  # Asks the source to permute its chunks. A hint.
     chunks: range | None = None  # Asks for these of `Stage.chunks` only. Binding.
     sharded: bool = False  # A later `shard` divides this output among processes.
+    window_by_window: bool = False  # A later stage takes even a small step for one window.
 
     def in_order(self) -> Request:
         return self._replace(shuffle_seed=None)

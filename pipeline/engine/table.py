@@ -69,6 +69,10 @@ class Table(ABC):
         """The same table with `Scattered` values collected: cheaper once than piece by piece."""
 
     @abstractmethod
+    def compacted(self) -> Table:
+        """A copy, for a few rows of many, which a window would otherwise keep in memory whole."""
+
+    @abstractmethod
     def row_bytes(self) -> np.ndarray:
         """About how large each row is."""
 
@@ -109,6 +113,10 @@ class Columns(Table):
         if self._settled is None:
             self._settled = Columns(_merged([self], lambda _, own: collected(own[0])), self.keys)
         return self._settled
+
+    def compacted(self) -> Columns:
+        columns = {name: column.copy() for name, column in self.columns.items()}
+        return Columns(columns, self.keys.copy())
 
     def _chosen(self, column: Any) -> Any:
         if self._index is None:

@@ -10,7 +10,7 @@ from pipeline.columns import Bytes, Text
 from pipeline.dataset import Dataset
 from pipeline.engine.checks import whole
 from pipeline.engine.table import Columns
-from pipeline.engine.threads import Workers, default_threads
+from pipeline.engine.threads import Workers
 from pipeline.engine.values import Column
 from pipeline.errors import DataError
 from pipeline.records.clips import FRAME_NUMBER, IMAGE, Clips
@@ -51,7 +51,7 @@ def write_video_splits(
 
     def blocks_of(stream: Videos) -> Iterator[ValueBlock]:
         checked = (_fields(number, video, first_shapes) for number, video in enumerate(stream))
-        with Workers(default_threads()) as workers:
+        with Workers() as workers:
             yield from workers.map(_frame_records, checked, "write")
 
     return SplitWriter(folder, name, splits, (), overwrite).write(

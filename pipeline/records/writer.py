@@ -11,7 +11,7 @@ from typing import IO, Any
 from pipeline.columns import Bytes
 from pipeline.dataset import Dataset
 from pipeline.engine.checks import need_columns, one_of
-from pipeline.engine.threads import Workers, default_threads
+from pipeline.engine.threads import Workers
 from pipeline.records.encoding import encode_examples, framed
 from pipeline.records.values import ValueBlock, Values, check_kinds, value_blocks
 from pipeline.sources.files import PathLike, is_url
@@ -125,7 +125,7 @@ def framed_blocks(
         return columns, framed(only.flat)
 
     seen: dict[str, Any] = {}
-    with Workers(default_threads()) as workers:
+    with Workers() as workers:
         for columns, records in workers.map(encode, blocks, "write"):
             seen |= columns
             yield columns, records

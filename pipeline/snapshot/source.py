@@ -150,7 +150,9 @@ class Stored(Source):
                 table.keys[:, SALT] = request.epoch
             if as_stored:
                 return tables
-            return [join_tables(tables).gather().take(self._chosen_rows(blocks, request, group))]
+            whole = join_tables(tables).gather()
+            chosen = whole.take(self._chosen_rows(blocks, request, group))
+            return [chosen.compacted() if 4 * len(chosen) <= len(whole) else chosen]
 
         first = int(np.searchsorted(first_rows, place.row, "right")) - 1
         skip = place.row - int(first_rows[first])

@@ -167,8 +167,10 @@ class Filter(_PerRow):
             yield bool(function(row))
 
     def collect(self, block: Block, table: Columns, results: list[bool]) -> Steps:
-        kept = np.flatnonzero(results)
-        yield block.step(block.table.take(kept), {f"filtered/{self.reason}": results.count(False)})
+        kept = block.table.take(np.flatnonzero(results))
+        dropped = len(results) - len(kept)
+        kept = kept.compacted() if len(kept) and dropped > len(kept) else kept
+        yield block.step(kept, {f"filtered/{self.reason}": dropped})
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -196,7 +198,7 @@ class MapBlocks(_Calling):
                     yield reader.take(held)._replace(end=None)  # type: ignore[arg-type]
                 raise
 
-        with WindowReader(self.upstream, request, state) as reader:
+        with WindowReader(self.upstream, request._replace(window_by_window=True), state) as reader:
             yield from request.workers.map(
                 self._apply, windows(reader), self.name, threads=self.threads or 0
             )

@@ -143,6 +143,8 @@ class ShardRows(_Shard):
                 if self.level == "rows":
                     table = filled(table, len(table) + -len(table) % self.num_shards, self.fills)
                 own = table.take(np.arange(self.index, len(table), self.num_shards))
+                if self.level == "examples" or request.shuffle_seed is not None:
+                    own = own.compacted()
                 yield block.step(own, dropped)._replace(state=(block.end, self.num_shards))
 
     @property
@@ -161,7 +163,7 @@ class ShardRows(_Shard):
                 table = block.table.gather()
                 own = np.flatnonzero(np.asarray(table[_NUMBER]) % self.num_shards == self.index)
                 table = table.renamed({name: name for name in table.kinds if name != _NUMBER})
-                yield block.step(table.take(own))._replace(state=(block.end, None))
+                yield block.step(table.take(own).compacted())._replace(state=(block.end, None))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -200,7 +202,9 @@ class ShardBatches(_Shard):
                 else:
                     block = reader.read_groups(self.num_shards)
                 dealt = [(ranks, done) for ranks, done in history if done]
-                yield from self._deal(block, reader.exhausted, dealt)
+                for step in self._deal(block, reader.exhausted, dealt):
+                    held = request.shuffle_seed is not None  # By a later shuffle.
+                    yield step._replace(table=step.table.compacted()) if held else step
                 extent, history = None, ()
 
     def _deal(self, block: Block, last: bool, history: list[tuple[int, int]]) -> Iterator[Step]:

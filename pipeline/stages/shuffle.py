@@ -44,7 +44,7 @@ class Shuffle(Transform):
                 rows, last = reader.look_ahead(*limits)
                 count = 1
                 if not last:
-                    count = self._windows_at_once(reader, rows)
+                    count = 1 if request.window_by_window else self._windows_at_once(reader, rows)
                     # A third stays behind, so that the last window is never a few chunks alone.
                     rows -= rows // 3
                     first = window == 0 and request.epoch == 0
@@ -58,7 +58,7 @@ class Shuffle(Transform):
                 yield Step(table, (block.end, window), block.counts, block.ends_pass)
 
     def _windows_at_once(self, reader: WindowReader, full: int) -> int:
-        """A step has a price, so small windows share one: too small a one to pass for a window."""
+        """A step has a price, so small windows share one, which is less than half a default one."""
         if not self.buffer_size or self.level == "batches":  # `shard` regroups batches by step.
             return 1
         room = reader.in_first_block(WINDOW_ROWS // 4, 2 * BLOCK_BYTES)

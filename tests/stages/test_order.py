@@ -184,3 +184,11 @@ def test_small_windows_that_share_a_step_are_shuffled_as_one_by_one(buffer_size,
     assert_resumes_everywhere(shuffled, every=777)
     monkeypatch.setattr("pipeline.stages.shuffle.Shuffle._windows_at_once", lambda *_: 1)
     assert everything(shuffled) == together
+
+
+def test_map_blocks_draws_the_same_whether_or_not_windows_share_a_step(monkeypatch):
+    shuffled = from_arrays({"x": np.arange(4000)}).shuffle(buffer_size=300)
+    drawn = shuffled.map_blocks(lambda c, rng: {"x": rng.random(len(c["x"]))}, seed=0)
+    together = column(drawn, "x")
+    monkeypatch.setattr("pipeline.stages.shuffle.Shuffle._windows_at_once", lambda *_: 1)
+    assert column(drawn, "x") == together
