@@ -72,6 +72,10 @@ class Table(ABC):
     def compacted(self) -> Table:
         """A copy, for a few rows of many, which a window would otherwise keep in memory whole."""
 
+    def without_rest_of(self, size: int) -> Table:
+        """This table, compacted if it is a small part of the `size` bytes that it was cut from."""
+        return self.compacted() if len(self) and 4 * self.row_bytes().sum() < size else self
+
     @abstractmethod
     def row_bytes(self) -> np.ndarray:
         """About how large each row is."""

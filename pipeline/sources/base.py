@@ -105,7 +105,8 @@ class Source(Stage):
     def deliver(self, piece: Piece, request: Request, state: Any) -> Steps:
         piece.table.keys[:, SALT] = request.epoch
         counts = add_counts(piece.counts, {"examples_read": len(piece.table)})
-        yield Step(piece.table, None if piece.error else state, counts)
+        table = piece.table.without_rest_of(counts.get("bytes_read", 0))
+        yield Step(table, None if piece.error else state, counts)
         if piece.error:
             raise piece.error
 

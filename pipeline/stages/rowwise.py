@@ -63,7 +63,9 @@ class RowWise(Transform):
     def step_of(self, block: Block) -> Step:
         if not len(block.table):
             return block.step(block.table)
-        return block.step(*self.apply(block.table.gather()))
+        table, counts = self.apply(block.table.gather())
+        size = int(block.table.row_bytes().sum()) if self.level == "examples" else 0
+        return block.step(table.without_rest_of(size), counts)
 
     def steps(self, request: Request, state: Any) -> Steps:
         with closing(self.upstream.open(request, state)) as blocks:

@@ -50,3 +50,10 @@ def test_a_window_holds_only_the_rows_that_were_kept(ids, few):
 def test_a_shard_of_a_snapshot_holds_only_its_own(ids, tmp_path):
     ids.snapshot(tmp_path).build()
     assert peak_of(pipeline.read_snapshot(tmp_path).shard(50, 0)) < 3e6
+
+
+def test_a_short_column_does_not_hold_the_long_lines_that_it_came_from(tmp_path):
+    path = tmp_path / "titles.tsv"
+    path.write_text(f"title\t{'x' * 8000}\n" * ROWS)
+    assert peak_of(pipeline.read_tsv(path, ["title"], header=False, extra_fields=True)) < 10e6
+    assert peak_of(pipeline.read_tsv(path, ["a", "b"]).select("a")) < 10e6
