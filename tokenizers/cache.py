@@ -18,7 +18,7 @@ WordEncoder = Callable[[Bytes], tuple[Ragged, np.ndarray | None]]
 # Where a word's ids lie in the pool, and its note. NumPy gathers items of 16 bytes quickly.
 _RECORD = np.dtype([("start", np.int64), ("length", np.int32), ("note", np.float32)])
 # The widths of the keys in bytes, each with the share of the capacity that its table gets.
-_TIERS = ((16, 1), (32, 1 / 2), (LONGEST_KEY, 1 / 16))
+_TIERS = ((16, 1), (32, 1 / 2), (LONGEST_KEY, 1 / 8))
 _IDS_A_WORD = 8
 _MOST_PROBES = 32
 _MULTIPLIERS = scramble(np.arange(LONGEST_KEY // 8)) | np.uint64(1)
