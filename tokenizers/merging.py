@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.columns import Bytes, Ragged, Text
+from pipeline.columns import Bytes, Ragged
 from pipeline.columns.hashing import uniform
 from pipeline.columns.spans import span_indices
 from pipeline.tokenizers.lazy import lazy
@@ -158,11 +158,11 @@ class Merger:
         return self._trie.collect(chosen, words)
 
     @lazy
-    def _lookups(self) -> tuple[dict[str, int], dict[str, int]]:
+    def _lookups(self) -> list[dict[str, int]]:
         """The rank and the id of each piece."""
         pieces, ids, ranks = self._vocabulary
-        texts = Text.from_spans(pieces.buffer, pieces.starts, pieces.lengths).tolist()
-        return tuple(dict(zip(texts, of.tolist(), strict=True)) for of in (ranks, ids))  # type: ignore[return-value]
+        texts = [piece.decode(errors="surrogateescape") for piece in pieces]  # Not all are UTF-8.
+        return [dict(zip(texts, values.tolist(), strict=True)) for values in (ranks, ids)]
 
     def _ids_of(self, parts: list[str]) -> list[int]:
         known, ids = self._lookups[1], []

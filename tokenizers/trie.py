@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -95,6 +96,18 @@ class PieceTrie:
             slots = (self._bases.take(nodes, mode="wrap") + labels).astype(np.intp)
             is_alive, depth = self._parents.take(slots, mode="wrap") == nodes, depth + 1
 
+    def prefixes(self, text: bytes, start: int) -> Iterator[tuple[int, int]]:
+        """Where each piece that begins at `start` ends, and its match."""
+        bases, parents, numbers = self._bases.data, self._parents.data, self._numbers.data
+        node = _ROOT
+        for end in range(start, len(text)):
+            slot = bases[node] + text[end]
+            if parents[slot] != node:
+                return
+            node = slot
+            if numbers[node]:
+                yield end + 1, numbers[node]
+
     def matches(self, data: np.ndarray) -> np.ndarray:
         """Entry [n - 1, i] is the match of n bytes at i. The last row is all 0."""
         levels = list(self.walk(data, np.flatnonzero(~is_continuation(data[:-1]))))
@@ -129,7 +142,7 @@ def in_parts(words: Bytes, encode: Callable[[slice], Ragged]) -> Ragged:
     return Ragged.concatenate([encode(part) for part in slices_of_size(words.lengths, _PART_BYTES)])
 
 
-def is_continuation(data: np.ndarray) -> np.ndarray:
+def is_continuation(data: Any) -> Any:
     """Whether each byte of UTF-8 lies within a character, not at its start."""
     return data & 0xC0 == 0x80
 

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import pairwise
 
 import numpy as np
 
 from pipeline.columns import Bytes, Ragged
 from pipeline.columns.hashing import uniform
 from pipeline.columns.spans import offsets_of, span_indices
-from pipeline.tokenizers.rows import cut_rows, join_rows, longest_first, spaced
-from pipeline.tokenizers.trie import PieceTrie, in_parts, is_continuation
+from pipeline.tokenizers.rows import cut_rows, join_rows, longest_first, rows_holding, spaced
+from pipeline.tokenizers.trie import NO_ID, PieceTrie, in_parts, is_continuation
 
+#: At the first character whose best total is beyond this, the library counts from zero again.
+RESTART = 100_000
 # The low bits of a float32 that can carry the length of a piece, which is under 8,000 bytes.
 _LENGTH_BITS = np.uint32(0x1FFF)
 # Stands for no piece. Unlike infinity, it can be subtracted from itself.
@@ -42,7 +45,8 @@ class Unigram:
     def best(self, words: Bytes, totals: np.ndarray) -> tuple[Ragged, np.ndarray]:
         """The best ids of each word after text that scored `totals`, and their margins.
 
-        A margin is the least by which any choice on the best path beat its runner-up.
+        A margin is the least by which any choice on the best path beat its runner-up. No total may
+        reach `RESTART` within a word.
         """
         margins = np.empty(len(words), np.float32)
 
@@ -71,6 +75,39 @@ class Unigram:
 
         return in_parts(words, encode), margins
 
+    def best_of_one(self, word: bytes, total: np.float32) -> tuple[list[int], np.float32]:
+        """The best ids of one word after text that scored `total`, and the total after it."""
+        characters = [place for place, byte in enumerate(word) if not is_continuation(byte)]
+        totals, last_pieces = {0: total}, {}
+        for start, following in pairwise([*characters, len(word)]):
+            total = totals.pop(start)
+            if abs(total) > RESTART:
+                total, totals = np.float32(0), {end: own - total for end, own in totals.items()}
+            matches = dict(self._trie.prefixes(word, start))
+            matches.setdefault(following, 1 + word[start])
+            for end, match in matches.items():
+                candidate = total + self._scores[match]
+                if end not in totals or candidate > totals[end]:
+                    totals[end], last_pieces[end] = candidate, (start, match)
+        path, end = [], len(word)
+        while end:
+            start, match = last_pieces[end]
+            path += [match] if match > 256 else [1 + byte for byte in word[start:end][::-1]]
+            end = start
+        return [id for id in self._trie.ids[path[::-1]].tolist() if id != NO_ID], totals[len(word)]
+
+    def spelling_costs(self, words: Bytes) -> np.ndarray:
+        """A bound on the size of each word's score when it is cut into single characters."""
+        costs = np.abs(self._scores).take(self._trie.singles(words.values))
+        return np.add.reduceat(costs, words.offsets[:-1])
+
+    def cut_at_seams(self, words: Bytes, longest: int) -> tuple[Bytes, np.ndarray]:
+        """Cuts words of over `longest` bytes where every path breaks. Gives parts and borders."""
+        words, long = spaced(words, filler=0xFF), np.flatnonzero(words.lengths > longest)
+        own = spaced(words[long], filler=0xFF, slack=1)
+        seams = self._trie.seams(own)
+        return cut_rows(words, seams + (words.starts[long] - own.starts)[rows_holding(own, seams)])
+
     def sample(self, words: Bytes, keys: np.ndarray, alpha: float) -> Ragged:
         """Draws ids for each word, with odds in proportion to exp(alpha * score)."""
         scores = np.where(self._scores > _IMPOSSIBLE / 2, self._scores * float(alpha), _IMPOSSIBLE)
@@ -80,11 +117,10 @@ class Unigram:
             own = words[part]
             if own.lengths.max(initial=0) * _BYTES_A_COLUMN < own.lengths.sum():
                 return self._draw(own, keys[part], np.zeros(len(own), np.int64), scores)
-            # Every path breaks at a seam, so the text between seams can be drawn side by side.
-            own = spaced(own, filler=0xFF, slack=1)
-            parts, borders = cut_rows(own, self._trie.seams(own))
+            # The text between seams can be drawn side by side.
+            parts, borders = self.cut_at_seams(own, longest=0)
             counts = np.diff(borders)
-            shifts = parts.starts - np.repeat(own.starts, counts)
+            shifts = parts.starts - np.repeat(parts.starts[borders[:-1]], counts)
             return join_rows(
                 self._draw(parts, np.repeat(keys[part], counts), shifts, scores), borders
             )

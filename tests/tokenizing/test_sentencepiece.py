@@ -10,12 +10,13 @@ from collections import Counter
 import numpy as np
 import pytest
 from hypothesis import given
+from hypothesis import strategies as st
 from sentencepiece import SentencePieceProcessor
 from tokenizing.awkward_text import batches
 
 from pipeline import DataError, SentencePieceTokenizer
-from pipeline.columns import Text
-from pipeline.tokenizers import merging, spm_library, spm_ties, spm_words, unigram
+from pipeline.columns import Bytes, Text
+from pipeline.tokenizers import merging, spm_library, spm_words, unigram
 from pipeline.tokenizers import sentencepiece as our_sentencepiece
 from pipeline.tokenizers.spm_model import SpmModel
 
@@ -45,31 +46,79 @@ def test_small_calls_equal_the_librarys(any_model, sample_texts):
     assert ours.decode(ids) == library.decode(ids.tolist())
 
 
-@pytest.mark.parametrize("options", [{}, {"byte_fallback": True}])
-@pytest.mark.parametrize("few_words", [0, 16])
-def test_near_ties_fall_as_in_the_library(
-    train, sample_texts, always_cache, monkeypatch, options, few_words
-):
-    monkeypatch.setattr(spm_ties, "_FEW_WORDS", few_words)
-    monkeypatch.setattr(spm_words, "HUGE_ROW", 1 << 30)
+def piece(text, score):
+    """A field that adds one piece to the end of a model."""
+    fields = b"\x0a%c%s\x15%s" % (len(text), text, struct.pack("<f", score))
+    return b"\x0a%c%s" % (len(fields), fields)
+
+
+def rows_left_to_the_library(tokenizer, texts):
+    left, by_library = [], tokenizer._words._by_library
+    tokenizer._words._by_library = lambda *job: (left.extend(job[0]), by_library(*job))[1]
+    tokenizer.encode_batch(texts)
+    return left
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"byte_fallback": True}, {"remove_extra_whitespaces": False}]
+)
+def test_near_ties_fall_as_in_the_library(train, sample_texts, always_cache, options):
     ours, library = both(train(**options))
     chance = random.Random(0)
     words = " ".join(sample_texts).split()
-    words += [f"a{char * size}" for char in "x-0é語" for size in range(3, 30)]
-    sizes = [20] * 300 + [2000] * 20 + [8000]  # The last takes the total past its restart.
+    runs = [f"a{char * size}" for char in "x-0é語" for size in range(3, 30)]
+    words += runs + ["/".join(chance.choices(runs, k=size)) for size in range(4, 12)]
+    sizes = [20] * 300 + [2000] * 20 + [15_000] * 8
     texts = [" ".join(chance.choices(words, k=size)) for size in sizes]
+    texts += [f"{word} a" for word in words[-8:]]
     expected = library.encode(texts)
-    assert ours._model.score_of_id[expected[-1]].sum() < -spm_ties._RESTART
     alone = dict(zip(words, library.encode(words), strict=True))
     word_by_word = [[id for word in text.split() for id in alone[word]] for text in texts]
-    assert word_by_word[300:-1] != expected[300:-1], "the text must have ties that context decides"
+    assert word_by_word[300:320] != expected[300:320], "context must decide some ties"
+    assert ours._model.score_of_id[expected[320]].sum() < -2 * unigram.RESTART
     assert ours.encode_batch(texts).tolist() == expected
     with_specials = ours.encode_column(Text.from_rows(texts), bos=True, eos=True)
     assert with_specials.tolist() == [[1, *ids, 2] for ids in expected]
-    left, by_library = [], ours._words._by_library
-    ours._words._by_library = lambda rows, room: (left.extend(rows), by_library(rows, room))[1]
-    ours.encode_batch(texts[300:-1])
-    assert len(left) < 15
+    left = set(rows_left_to_the_library(ours, texts))
+    assert not left.issuperset(texts[300:320])
+    assert not left.issuperset(texts[320:328])
+
+
+def test_a_total_that_restarts_upwards(train, always_cache):
+    ours, library = both(train() + piece(b"qz", 250.3))
+    texts = [" ".join(f"{'qz' * size} a{'x' * (n % 23)}" for n in range(999)) for size in (1, 2, 9)]
+    assert ours.encode_batch(texts).tolist() == library.encode(texts)
+
+
+@pytest.mark.parametrize("options", [{}, {"byte_fallback": True}])
+def test_one_word_is_searched_as_many_are(train, options):
+    ours, library = both(train(**options))
+
+    @given(batches, st.floats(-90_000, 0, width=32))
+    def check(texts, total):
+        words = [ours._model.shorten(library.normalize(text.encode())) for text in texts]
+        ids = ours._search.best(Bytes.from_rows(words), np.full(len(words), total, np.float32))[0]
+        assert [ours._search.best_of_one(w, np.float32(total))[0] for w in words] == ids.tolist()
+
+    check()
+
+
+def test_a_long_word_does_not_send_its_document_to_the_library(train, sample_texts, always_cache):
+    ours, library = both(train())
+    document = " ".join(sample_texts[:99])
+    texts = [f"{document} {word}" for word in ("/".join(document.split()[:40]), "x" * 200)]
+    assert ours.encode_batch(texts).tolist() == library.encode(texts)
+    assert texts[0] not in rows_left_to_the_library(ours, texts)
+
+
+def test_a_model_with_huge_scores_is_left_to_the_library(train):
+    assert not SpmModel(train() + piece(b"qz", -1e9)).is_separable
+
+
+def test_a_nul_piece_has_no_say_in_the_score_of_unknowns(train, always_cache):
+    extra = piece(b"\0", -200) + piece("語の".encode(), -30) + piece("の".encode(), 20)
+    ours, library = both(train(byte_fallback=True) + extra)
+    assert ours.encode_batch(["語の"]).tolist() == library.encode(["語の"])
 
 
 @pytest.mark.parametrize(
@@ -144,11 +193,9 @@ def test_a_spec_that_comes_twice_is_merged(train, always_cache):
 
 @pytest.mark.parametrize("kind", ["unigram", "bpe"])
 def test_pieces_that_no_text_matches(train, always_cache, kind):
-    score = b"\x15" + struct.pack("<f", -1.0)
-    nul, half_a_character = b"\x0a\x08\x0a\x01\0" + score, b"\x0a\x09\x0a\x02z\xc3" + score
-    last = b"\x0a\x09\x0a\x02qz" + score
-    ours, library = both(train(model_type=kind, byte_fallback=True) + nul + half_a_character + last)
-    texts = ["qz zä the", "a\0b"]
+    extra = piece(b"\0", -1) + piece("zä".encode()[:-1], -1) + piece(b"qz", -1)
+    ours, library = both(train(model_type=kind, byte_fallback=True) + extra)
+    texts = ["qz zä the", "a\0b", "the " * 3000 + "und" * 50]
     assert ours.encode_batch(texts).tolist() == library.encode(texts)
 
 
