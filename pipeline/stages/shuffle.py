@@ -39,6 +39,8 @@ class Shuffle(Transform):
         position, window = state or (START, 0)
         upstream, seed = self._input(request), self.seed_for(self.seed)
         limits = (self.buffer_size, inf) if self.buffer_size else (WINDOW_ROWS, WINDOW_BYTES)
+        # A snapshot's rows are smaller while they are still encoded.
+        stored = any(stage.name in ("snapshot", "read_snapshot") for stage in self.lineage())
         with WindowReader(upstream, request._replace(shuffle_seed=seed), position) as reader:
             while reader.more():
                 rows, last = reader.look_ahead(*limits)
@@ -51,6 +53,8 @@ class Shuffle(Transform):
                     if first and (reason := why_only_nearby(upstream)):
                         warnings.warn(reason, stacklevel=1)
                 block, numbers = reader.take(count * rows), np.arange(count)
+                if not (request.sharded or stored):  # Collected now, the blocks can go at once.
+                    block = block._replace(table=block.table.settled())
                 seeds = np.full(count, seed, np.uint64)
                 order = permutations(rows, seeds, request.order_epoch, window + numbers)
                 table = block.table.take((order + rows * numbers[:, None]).ravel())
