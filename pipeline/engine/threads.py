@@ -133,6 +133,8 @@ class Workers:
         source, tasks = iter(items), deque[_Task[U]]()
         shares = deque[float]()
         exhausted, failure = False, None
+        # The caller runs an only item, so that a small input costs no thread and no fresh heap.
+        keeps_first = threads is None
         try:
             while True:
                 while not exhausted and (sum(shares) < 1 if share else len(tasks) < size + 2):
@@ -144,12 +146,21 @@ class Workers:
                     except Exception as error:
                         exhausted, failure = True, error
                     else:
-                        tasks.append(self._submit(function, item, label, lane, size))
+                        tasks.append(self._task(function, item, label))
                         shares.append(share(item) if share else 0)
-                        if perf_counter() - asked > _SLOW_SECONDS and tasks[0].done:
+                        if keeps_first and len(tasks) > 1:
+                            keeps_first = False
+                            self._submit(tasks[0], lane, size)
+                        if not keeps_first:
+                            self._submit(tasks[-1], lane, size)
+                        slow = perf_counter() - asked > _SLOW_SECONDS
+                        if slow and (keeps_first or tasks[0].done):
                             break
                 if not tasks:
                     break
+                if keeps_first:
+                    keeps_first = False
+                    tasks[0].run()
                 shares.popleft()
                 with self.timed(None):
                     result = tasks.popleft().result()
@@ -181,12 +192,14 @@ class Workers:
             failure = None
             try:
                 with closing(items):
-                    for item in items:
-                        size = share(item)
+                    for number, item in enumerate(items):
+                        task, size = self._task(function, item, label), share(item)
+                        if number:
+                            self._submit(task, _SHARED, self.size)
+                        else:
+                            task.run()
                         with self._changed:
-                            ready.append(
-                                (self._submit(function, item, label, _SHARED, self.size), size)
-                            )
+                            ready.append((task, size))
                             held += size
                             self._changed.notify_all()
                             while held >= 1 and not self._stopped:
@@ -215,22 +228,21 @@ class Workers:
         if (failure := outcome.pop()) is not None:
             raise failure
 
-    def _submit(
-        self, function: Callable[[T], U], item: T, label: str, lane: Hashable, threads: int
-    ) -> _Task[U]:
+    def _task(self, function: Callable[[T], U], item: T, label: str) -> _Task[U]:
         def call() -> U:
             self.check()
             with self.timed(label):
                 return function(item)
 
-        task = _Task(call)
+        return _Task(call)
+
+    def _submit(self, task: _Task[Any], lane: Hashable, threads: int) -> None:
         with self._changed:
             self.check()
             queue = self._queues.setdefault(lane, SimpleQueue())
             queue.put(task)
             if sum(own == lane for _, own in self._threads) < threads:
                 self._start(partial(_serve, queue), lane)
-        return task
 
     def _start(self, target: Callable[[], None], lane: Hashable) -> None:
         def run() -> None:

@@ -130,9 +130,8 @@ class SeekableSource(Source):
             for order in self.chunk_order(request, done)
             for start in range(0, len(order), size)
         )
-        threads = 0 if self.num_chunks <= size else None  # One block has nothing to overlap with.
         for count, piece in request.workers.map(
-            lambda group: (len(group), self.read(group)), groups, self.name, threads=threads
+            lambda group: (len(group), self.read(group)), groups, self.name
         ):
             done += count
             yield from self.deliver(piece, request, done)

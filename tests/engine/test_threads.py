@@ -12,6 +12,7 @@ import pytest
 from helpers import column, everything, write_lines
 
 import pipeline
+from pipeline.engine.threads import Workers
 
 
 def our_threads():
@@ -142,3 +143,10 @@ def test_a_running_iterator_goes_on_after_a_fork(endless):
     child.start()
     assert results.get(timeout=60) == everything(iterator, 60)
     child.join()
+
+
+@pytest.mark.parametrize(("items", "by_caller"), [(1, 1), (5, 0)])
+def test_only_a_single_item_is_run_by_the_caller(items, by_caller):
+    with Workers(2) as workers:
+        threads = list(workers.map(lambda _: threading.get_ident(), range(items), "test"))
+    assert (len(threads), threads.count(threading.get_ident())) == (items, by_caller)
