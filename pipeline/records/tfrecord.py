@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -26,7 +26,7 @@ from pipeline.records.framing import (
     read_runs,
 )
 from pipeline.records.index import ChunkIndex
-from pipeline.sources.base import INTERLEAVED_STREAMS, Piece, SequentialSource, Source
+from pipeline.sources.base import INTERLEAVED_STREAMS, Parser, Piece, SequentialSource, Source
 from pipeline.sources.chunked import ChunkedFiles, read_ranges
 from pipeline.sources.files import File, Files, is_url
 from pipeline.sources.streams import MAX_RECORD_BYTES, compression_of, open_bytes
@@ -163,7 +163,7 @@ class StreamedRecords(_Records, SequentialSource):
     def num_chunks(self) -> int:
         return len(self.files)
 
-    def stream(self, chunk: int) -> Generator[Callable[[], Piece], None, None]:
+    def stream(self, request: Request, chunk: int) -> Generator[Parser, None, None]:
         def piece(run: Run) -> Piece:
             keys = make_keys(chunk, run.offset + run.borders[:-1])
             return self._checked(run.data, run.borders, keys)

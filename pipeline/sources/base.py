@@ -141,7 +141,7 @@ class SequentialSource(Source):
     """Its state is the number of chunks opened, and the pieces read from those still open."""
 
     @abstractmethod
-    def stream(self, chunk: int) -> Generator[Parser, None, None]:
+    def stream(self, request: Request, chunk: int) -> Generator[Parser, None, None]:
         """The chunk's pieces, cut at places that depend on the data alone.
 
         Each comes as a function that parses it, on any thread. Resuming skips them uncalled.
@@ -170,7 +170,7 @@ class SequentialSource(Source):
                     return
                 chunk, read = turns.popleft()
                 if chunk not in streams:
-                    streams[chunk] = self.stream(chunk)
+                    streams[chunk] = self.stream(request, chunk)
                     for _ in islice(streams[chunk], read):
                         request.workers.check()
                 if parser := next(streams[chunk], None):

@@ -11,6 +11,7 @@ import numpy as np
 from pipeline.columns import Ragged
 from pipeline.engine.block import BLOCK_BYTES
 from pipeline.engine.conversion import REUSABLE, as_column, detached
+from pipeline.engine.stage import Request
 from pipeline.engine.table import EMPTY, PLACE, Columns, make_keys
 from pipeline.engine.values import Column, kind_of, object_column, spec_of
 from pipeline.errors import DataError
@@ -34,7 +35,7 @@ class FromIterable(SequentialSource):
     def locate(self, key: np.ndarray) -> str:
         return f"from_iterable, example {key[PLACE]}"
 
-    def stream(self, chunk: int) -> Generator[Parser, None, None]:
+    def stream(self, request: Request, chunk: int) -> Generator[Parser, None, None]:
         examples = iter(self.factory())
         try:
             model, done = None, 0

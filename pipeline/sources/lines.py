@@ -14,7 +14,7 @@ import numpy as np
 
 from pipeline.columns.spans import offsets_of
 from pipeline.engine.block import BLOCK_BYTES, Counts, add_counts
-from pipeline.engine.stage import SETTING, Kinds
+from pipeline.engine.stage import SETTING, Kinds, Request
 from pipeline.engine.table import CHUNK, EMPTY, PLACE, Columns, Index, join_tables, make_keys
 from pipeline.errors import DataError
 from pipeline.sources.bad_records import parse_good_rows
@@ -222,7 +222,7 @@ class StreamedLines(_Lines, SequentialSource):
     def num_chunks(self) -> int:
         return len(self.files)
 
-    def stream(self, chunk: int) -> Generator[Parser, None, None]:
+    def stream(self, request: Request, chunk: int) -> Generator[Parser, None, None]:
         format, skipped = self._layout(chunk)
         blocks = line_blocks(
             self.files[chunk], self.encoding, self.max_record_bytes, skipped, format.end_of_records

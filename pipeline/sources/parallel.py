@@ -13,7 +13,7 @@ import numpy as np
 from pipeline.columns import Text
 from pipeline.columns.spans import span_indices
 from pipeline.engine.block import BLOCK_BYTES, Counts
-from pipeline.engine.stage import SETTING, Kinds
+from pipeline.engine.stage import SETTING, Kinds, Request
 from pipeline.engine.table import CHUNK, PLACE, Columns, Index, make_keys
 from pipeline.errors import DataError
 from pipeline.sources.bad_records import BadRows, parse_good_rows
@@ -80,7 +80,7 @@ class StreamedParallel(_Parallel, SequentialSource):
     def locate(self, key: np.ndarray) -> str:
         return self._place(key[CHUNK], key[PLACE])
 
-    def stream(self, chunk: int) -> Generator[Parser, None, None]:
+    def stream(self, request: Request, chunk: int) -> Generator[Parser, None, None]:
         with ExitStack() as stack:
             streams = [
                 stack.enter_context(closing(line_blocks(f, self.encoding, self.max_record_bytes)))

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager
-from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -11,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from pipeline.columns.spans import offsets_of, span_indices
-from pipeline.engine.block import BLOCK_BYTES, Steps
-from pipeline.engine.stage import SETTING, Kinds, Request
+from pipeline.engine.block import BLOCK_BYTES
+from pipeline.engine.stage import Kinds, Request
 from pipeline.engine.table import CHUNK, EMPTY, PLACE, make_keys
 from pipeline.errors import DataError
 from pipeline.sources.arrow_columns import (
@@ -22,12 +21,7 @@ from pipeline.sources.arrow_columns import (
     joined_batches,
     piece_of,
 )
-from pipeline.sources.base import (
-    Joinable,
-    Parser,
-    Piece,
-    SequentialSource,
-)
+from pipeline.sources.base import Joinable, Parser, Piece, SequentialSource
 from pipeline.sources.files import File, Files, is_url
 
 # Part of the order of a shuffle, and so of saved state.
@@ -76,7 +70,6 @@ class Parquet(SequentialSource):
     names: tuple[str, ...] | None = None
     dtypes: Mapping[str, str] = field(default_factory=dict)
     skip_bad: bool = False
-    request: Request | None = field(default=None, metadata=SETTING, repr=False)  # Set by `steps`.
 
     def __post_init__(self) -> None:
         _ = self.kinds
@@ -137,13 +130,7 @@ class Parquet(SequentialSource):
         sizes = (self._footers[number].row_group(group).num_rows for number, group, _ in groups)
         return None if self.skip_bad else sum(sizes)
 
-    def steps(self, request: Request, state: Any) -> Steps:
-        _ = self._groups
-        source = copy(self)  # Unlike `replace`, it keeps the footers.
-        object.__setattr__(source, "request", request)
-        return SequentialSource.steps(source, request, state)
-
-    def stream(self, chunk: int) -> Generator[Parser, None, None]:
+    def stream(self, request: Request, chunk: int) -> Generator[Parser, None, None]:
         number, group, row = self._groups[chunk]
         sizes = self._footers[number].row_group(group)
         # Encoded, a column of few distinct values is far smaller than in memory.
@@ -153,9 +140,8 @@ class Parquet(SequentialSource):
             return
         rows = max(1, _PIECE_BYTES * sizes.num_rows // size)
         # A large row group is decoded as one stream, so Arrow's threads share out its columns.
-        threads = self.request is not None and self.request.workers.size > 1
-        is_alone = self.request is not None and self.request.shuffle_seed is None
-        pieces = _PIECES_DECODED * (2 if is_alone else 1)
+        threads = request.workers.size > 1
+        pieces = _PIECES_DECODED * (2 if request.shuffle_seed is None else 1)
         with _opened(self.files[number], self._footers[number]) as reader:
             for batch in self._batches(reader, chunk, pieces * rows, threads):
                 for start in range(0, len(batch), rows):
