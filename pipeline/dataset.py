@@ -148,13 +148,12 @@ class Dataset:
     def tokenize(self, tokenizer: Any, *, bos: bool = False, eos: bool = True) -> Dataset:
         """Turns every text column, or those in `{column: tokenizer}`, into int32 ids."""
         from pipeline.stages.tokenize import Tokenize
-        from pipeline.tokenizers.foreign import as_tokenizer
+        from pipeline.tokenizers.foreign import as_tokenizer, as_tokenizers
 
         if isinstance(tokenizer, Mapping):
             if not tokenizer:
                 raise ValueError("tokenize needs a tokenizer for at least one column")
-            wrapped = {id(each): as_tokenizer(each) for each in tokenizer.values()}
-            tokenizer = {name: wrapped[id(each)] for name, each in tokenizer.items()}
+            tokenizer = as_tokenizers(tokenizer)
         else:
             tokenizer = as_tokenizer(tokenizer)
         return self._then(Tokenize(self._stage, tokenizer, bool(bos), bool(eos)))

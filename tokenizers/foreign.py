@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -43,6 +43,12 @@ def as_tokenizer(
             wrapped = copy.copy(wrapped) if wrapped is tokenizer else wrapped
             setattr(wrapped, name, int(id))
     return wrapped
+
+
+def as_tokenizers(by_column: Mapping[str, Any]) -> dict[str, Tokenizer]:
+    """`as_tokenizer` of each. Columns that were given one object share one tokenizer."""
+    wrapped = {id(each): as_tokenizer(each) for each in by_column.values()}
+    return {name: wrapped[id(each)] for name, each in by_column.items()}
 
 
 def _wrap(tokenizer: Any) -> Tokenizer:

@@ -9,11 +9,7 @@ import numpy as np
 from pipeline.columns import Bytes, Ragged, Text
 from pipeline.columns.exact import common_dtype, exact_array
 from pipeline.columns.spans import offsets_of
-from pipeline.engine.values import (
-    Column,
-    check_shapes,
-    object_column,
-)
+from pipeline.engine.values import Column, check_shapes, object_column
 
 REUSABLE = frozenset([np.ndarray, bytearray, list, tuple, dict])  # What `detached` is needed for.
 

@@ -10,11 +10,7 @@ import numpy as np
 
 from pipeline.columns import Ragged
 from pipeline.columns.spans import offsets_of, span_indices
-from pipeline.engine.gather import (
-    EXAMPLE_MASK,
-    cut_into_batches,
-    lay_out,
-)
+from pipeline.engine.gather import EXAMPLE_MASK, cut_into_batches, lay_out
 from pipeline.engine.table import Columns, Index, Table, join_tables, make_keys
 from pipeline.engine.values import Column, Spec, element_type, object_column
 

@@ -15,7 +15,7 @@ from pipeline.lingvo.noise import Denoise, Mass
 from pipeline.lingvo.pairs import SIDES, poor_scores
 from pipeline.tokenizers.ascii import AsciiTokenizer
 from pipeline.tokenizers.base import Tokenizer
-from pipeline.tokenizers.foreign import as_tokenizer
+from pipeline.tokenizers.foreign import as_tokenizers
 
 # In Lingvo these name things, size its thread pools or steer its summaries and its trainer.
 WITHOUT_EFFECT = frozenset(
@@ -168,9 +168,7 @@ class Params:
         for key in self.tokenizer_dict:
             one_of("a key of tokenizer_dict", key, (*SIDES, "default"))
         default = self.tokenizer_dict.get("default", self.tokenizer)
-        given = {side: self.tokenizer_dict.get(side, default) for side in SIDES}
-        wrapped = {id(each): as_tokenizer(each) for each in given.values()}
-        tokenizers = {side: wrapped[id(each)] for side, each in given.items()}
+        tokenizers = as_tokenizers({side: self.tokenizer_dict.get(side, default) for side in SIDES})
         for side, tokenizer in tokenizers.items():
             if tokenizer.append_eos and tokenizer.eos_id is None:
                 raise ValueError(f"the {side} tokenizer has no EOS id; see as_tokenizer(eos_id=)")

@@ -15,9 +15,7 @@ from pipeline.engine.block import Counts
 from pipeline.engine.table import EMPTY, Columns
 from pipeline.engine.threads import Workers
 from pipeline.snapshot.blocks import Layout, encode_blocks, merge_layouts
-from pipeline.snapshot.cutting import (
-    Job,
-)
+from pipeline.snapshot.cutting import Job
 from pipeline.snapshot.folders import Folder, NewFile
 from pipeline.snapshot.manifest import INDEX_ENTRY, Manifest
 from pipeline.snapshot.options import WriteOptions, buffered

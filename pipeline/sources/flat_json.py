@@ -11,6 +11,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from pipeline.columns import Bytes, Text
+from pipeline.engine.joining import interleaved
 from pipeline.engine.values import Column
 from pipeline.sources.fields import QUOTE
 from pipeline.sources.json_strings import find_escapes, unescaped
@@ -61,7 +62,7 @@ def _columns(lines: Text, dtypes: Mapping[str, str], exact: bool) -> dict[str, C
         columns[name], plain = plain_numbers(field, np.dtype(dtypes.get(name, "float64")))
         _require(plain.all() and dtypes.get(name) != "bool")
     if strings:
-        all_stops = np.stack([stops for _, stops in strings.values()], axis=1).ravel()
+        all_stops = interleaved([stops for _, stops in strings.values()])
         text, shifts = unescaped(buffer, escapes, all_stops)
         # Only strings hold escapes, so each starts with the shift with which the last one stopped.
         shifts = np.concatenate([[0], shifts])

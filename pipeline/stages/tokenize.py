@@ -1,10 +1,8 @@
 """Text columns become ids."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pipeline.columns import Text
 from pipeline.columns.hashing import scramble
@@ -15,9 +13,7 @@ from pipeline.engine.stage import Kinds
 from pipeline.engine.table import Columns
 from pipeline.engine.values import Column
 from pipeline.stages.rowwise import RowWise
-
-if TYPE_CHECKING:
-    from pipeline.tokenizers.base import Tokenizer
+from pipeline.tokenizers.base import Tokenizer
 
 
 @dataclass(frozen=True, eq=False, repr=False)
