@@ -74,7 +74,8 @@ class Table(ABC):
 
     def without_rest_of(self, size: int) -> Table:
         """This table, compacted if it is a small part of the `size` bytes that it was cut from."""
-        return self.compacted() if len(self) and 4 * self.row_bytes().sum() < size else self
+        is_small = size and len(self) and 4 * self.row_bytes().sum() < size
+        return self.compacted() if is_small else self
 
     @abstractmethod
     def row_bytes(self) -> np.ndarray:

@@ -62,7 +62,8 @@ class Parsing(RowWise):
             if not len(block.table):
                 return block.step(block.table), None
             parsed, counts, error = self._parse(block.table.gather())
-            return (block.head(len(parsed)) if error else block).step(parsed, counts), error
+            done = block.head(len(parsed)) if error else block
+            return self.step_with(done, parsed, counts), error
 
         with closing(self.upstream.open(request, state)) as blocks:
             for step, error in request.workers.map(step_of, self.sized(blocks), self.name):

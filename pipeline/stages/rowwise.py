@@ -63,7 +63,10 @@ class RowWise(Transform):
     def step_of(self, block: Block) -> Step:
         if not len(block.table):
             return block.step(block.table)
-        table, counts = self.apply(block.table.gather())
+        return self.step_with(block, *self.apply(block.table.gather()))
+
+    def step_with(self, block: Block, table: Columns, counts: Counts) -> Step:
+        """The step for what was made of `block`, which must not keep all of that in memory."""
         size = int(block.table.row_bytes().sum()) if self.level == "examples" else 0
         return block.step(table.without_rest_of(size), counts)
 

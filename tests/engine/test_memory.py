@@ -57,3 +57,9 @@ def test_a_short_column_does_not_hold_the_long_lines_that_it_came_from(tmp_path)
     path.write_text(f"title\t{'x' * 8000}\n" * ROWS)
     assert peak_of(pipeline.read_tsv(path, ["title"], header=False, extra_fields=True)) < 10e6
     assert peak_of(pipeline.read_tsv(path, ["a", "b"]).select("a")) < 10e6
+
+
+def test_a_short_feature_does_not_hold_the_long_records_that_it_came_from(tmp_path):
+    pipeline.write_tfrecord([{"title": b"title", "body": b"x" * 8000}] * ROWS, tmp_path / "a")
+    titles = {"title": pipeline.FixedLenFeature((), "bytes")}
+    assert peak_of(pipeline.read_tfrecord(tmp_path / "a", titles)) < 20e6
