@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.columns import Bytes, Ragged, Text
+from pipeline.columns.exact import exact_array
 from pipeline.dataset import Dataset
 from pipeline.engine.block import BLOCK_BYTES
 from pipeline.engine.conversion import as_column, detached
@@ -118,5 +119,5 @@ def _plain(name: str, column: Column) -> Column:
     nested = Ragged.from_rows(rows)
     flat = nested.values.ravel().tolist()
     numeric = all(isinstance(value, int | float | np.number | np.bool_) for value in flat)
-    values = np.array(flat) if numeric else object_column(flat)
+    values = exact_array(flat) if numeric else object_column(flat)
     return Ragged(values.reshape(nested.values.shape), nested.offsets)

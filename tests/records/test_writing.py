@@ -85,6 +85,7 @@ def test_a_generator_may_reuse_the_steps_in_its_lists(tmp_path):
         ([{"a": [[1], [2, 3]]}], "holds list objects"),
         ([{"a": 2**63}], "does not fit in int64"),
         ([{"a": [2**70]}], "does not fit in int64"),
+        ([{"a": [2**63 + 1, -5]}], "does not fit in int64"),
         ([{"a": 1e300}], "does not fit in float32"),
         ([{"a": 1j}], "complex"),
         ([b"bytes"], "raw=True"),
