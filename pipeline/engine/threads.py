@@ -4,72 +4,39 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Hashable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
-from functools import partial
-from queue import SimpleQueue
 from time import perf_counter
-from typing import Any, Generic, TypeVar
+from typing import TypeVar
 
-import numpy as np
-
+from pipeline.engine.pool import Pool, Stopped, Task, prime_heap, start_thread
 from pipeline.tokenizers.threads import default_threads
 
 T = TypeVar("T")
 U = TypeVar("U")
 
+_MOST_THREADS = 4  # More mostly wait for the GIL, and each costs about 50 MB.
 _JOIN_SECONDS = 2.0  # A user's function cannot be interrupted; its thread is left to end later.
 _SLOW_SECONDS = 0.05  # Results do not wait for more items when one takes this long to arrive.
-_SHARED = "shared"
-
-
-class Stopped(BaseException):
-    """Unwinds a thread whose iterator was closed. No `except Exception` swallows it."""
-
-
-class _Task(Generic[U]):
-    def __init__(self, call: Callable[[], U]) -> None:
-        self.call: Callable[[], U] | None = call
-        self._outcome: tuple[Any, BaseException | type[Stopped] | None] = (None, Stopped)
-        self._running = threading.Lock()
-        self._running.acquire()
-
-    def run(self) -> None:
-        call, self.call = self.call, None
-        try:
-            if call:
-                self._outcome = (call(), None)
-        except Stopped:
-            pass  # Kept, its traceback would keep every block in these frames.
-        except BaseException as error:
-            self._outcome = (None, error)
-        self._running.release()
-
-    @property
-    def done(self) -> bool:
-        return not self._running.locked()
-
-    def result(self) -> U:
-        with self._running:
-            value, error = self._outcome
-        if error is not None:
-            raise error
-        return value
 
 
 class Workers:
-    """The threads of one iterator. With `size` 0, everything runs in the caller's thread."""
+    """The threads of one iterator. With `size` 0, everything runs in the caller's thread.
+
+    The thread that draws the items is one of the `size`, and runs tasks where it would otherwise
+    wait. More threads than cores would only hand the GIL to and fro.
+    """
 
     def __init__(self, size: int | None = None) -> None:
-        self.size = default_threads() if size is None else size
+        self.size = default_threads(_MOST_THREADS) if size is None else size
         self.seconds: dict[str, float] = {}  # Time spent, by stage.
         self._stopped = False
         self._changed = threading.Condition()
-        self._queues: dict[Hashable, SimpleQueue[_Task[Any] | None]] = {}
-        self._threads: list[tuple[threading.Thread, Hashable]] = []
+        self._shared = Pool(self.size - 1)
+        self._own_pools: dict[tuple[str, int], Pool] = {}
+        self._producers: list[threading.Thread] = []
         self._nested = threading.local()
-        if self.size == 0:
-            _prime_heap()
+        prime_heap()
 
     def __enter__(self) -> Workers:
         return self
@@ -86,11 +53,10 @@ class Workers:
         with self._changed:
             self._stopped = True
             self._changed.notify_all()
-            for _, lane in self._threads:
-                if lane in self._queues:
-                    self._queues[lane].put(None)
+            pools = [self._shared, *self._own_pools.values()]
+            threads = [*self._producers, *(thread for pool in pools for thread in pool.close())]
         deadline = perf_counter() + _JOIN_SECONDS
-        for thread, _ in self._threads:
+        for thread in threads:
             if thread is not threading.current_thread():
                 thread.join(max(0, deadline - perf_counter()))
 
@@ -129,12 +95,10 @@ class Workers:
             yield from (function(item) for item in items)
             return
 
-        lane = _SHARED if threads is None else (label, threads)
-        source, tasks = iter(items), deque[_Task[U]]()
+        pool = self._shared if threads is None else self._own_pool(label, threads)
+        source, tasks = iter(items), deque[Task[U]]()
         shares = deque[float]()
         exhausted, failure = False, None
-        # The caller runs an only item, so that a small input costs no thread and no fresh heap.
-        keeps_first = threads is None
         try:
             while True:
                 while not exhausted and (sum(shares) < 1 if share else len(tasks) < size + 2):
@@ -148,21 +112,17 @@ class Workers:
                     else:
                         tasks.append(self._task(function, item, label))
                         shares.append(share(item) if share else 0)
-                        if keeps_first and len(tasks) > 1:
-                            keeps_first = False
-                            self._submit(tasks[0], lane, size)
-                        if not keeps_first:
-                            self._submit(tasks[-1], lane, size)
+                        # An only item waits for the caller, so a small input costs no thread.
+                        pool.submit(tasks[-1], hire=threads is not None or len(tasks) > 1)
                         slow = perf_counter() - asked > _SLOW_SECONDS
-                        if slow and (keeps_first or tasks[0].done):
+                        if slow and (tasks[0].done or not pool.is_staffed):
                             break
                 if not tasks:
                     break
-                if keeps_first:
-                    keeps_first = False
-                    tasks[0].run()
                 shares.popleft()
                 with self.timed(None):
+                    while not tasks[0].done and self._shared.run_one():
+                        pass
                     result = tasks.popleft().result()
                 yield result
         finally:
@@ -183,7 +143,7 @@ class Workers:
             with closing(items):
                 yield from (function(item) for item in items)
             return
-        ready: deque[tuple[_Task[U], float]] = deque()
+        ready: deque[tuple[Task[U], float]] = deque()
         held = 0.0
         outcome: list[BaseException | None] = []
 
@@ -194,14 +154,17 @@ class Workers:
                 with closing(items):
                     for number, item in enumerate(items):
                         task, size = self._task(function, item, label), share(item)
-                        if number:
-                            self._submit(task, _SHARED, self.size)
+                        if number and self.size > 1:
+                            self._shared.submit(task)
                         else:
                             task.run()
                         with self._changed:
                             ready.append((task, size))
                             held += size
                             self._changed.notify_all()
+                        while held >= 1 and self._shared.run_one():
+                            pass
+                        with self._changed:
                             while held >= 1 and not self._stopped:
                                 self._changed.wait()
                         self.check()
@@ -212,9 +175,12 @@ class Workers:
             with self._changed:
                 outcome.append(failure)
                 self._changed.notify_all()
+            while self._shared.run_one():
+                pass
 
         with self._changed:
-            self._start(produce, None)
+            self.check()
+            self._producers.append(start_thread(produce))
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: ready or outcome or self._stopped)
@@ -228,43 +194,15 @@ class Workers:
         if (failure := outcome.pop()) is not None:
             raise failure
 
-    def _task(self, function: Callable[[T], U], item: T, label: str) -> _Task[U]:
+    def _task(self, function: Callable[[T], U], item: T, label: str) -> Task[U]:
         def call() -> U:
             self.check()
             with self.timed(label):
                 return function(item)
 
-        return _Task(call)
+        return Task(call)
 
-    def _submit(self, task: _Task[Any], lane: Hashable, threads: int) -> None:
+    def _own_pool(self, label: str, threads: int) -> Pool:
         with self._changed:
             self.check()
-            queue = self._queues.setdefault(lane, SimpleQueue())
-            queue.put(task)
-            if sum(own == lane for _, own in self._threads) < threads:
-                self._start(partial(_serve, queue), lane)
-
-    def _start(self, target: Callable[[], None], lane: Hashable) -> None:
-        def run() -> None:
-            _prime_heap()
-            target()
-
-        thread = threading.Thread(target=run, name="pipeline", daemon=True)
-        thread.start()
-        self._threads.append((thread, lane))
-
-
-def _prime_heap() -> None:
-    """Spares this thread a page fault for every 4 KiB of every array: a third of packing's time.
-
-    glibc returns freed memory to the system until it has seen a large block freed. The second
-    block then lies in the thread's heap, for which NumPy asks for huge pages. Neither is touched.
-    """
-    for size in (16 << 20, 15 << 20):
-        np.empty(size, np.uint8)
-
-
-def _serve(queue: SimpleQueue[_Task[Any] | None]) -> None:
-    while task := queue.get():
-        task.run()
-        del task  # Its result would otherwise live until the next task arrives.
+            return self._own_pools.setdefault((label, threads), Pool(threads))

@@ -34,7 +34,8 @@ def peak_of(dataset):
 def small_blocks(monkeypatch):
     monkeypatch.setattr("pipeline.stages.functions._MAP_BLOCK_ROWS", 100)
     monkeypatch.setattr("pipeline.snapshot.source._GROUP_BYTES", 1 << 20)
-    monkeypatch.setattr("pipeline.engine.threads._prime_heap", lambda: None)
+    for module in ("pool", "threads"):
+        monkeypatch.setattr(f"pipeline.engine.{module}.prime_heap", lambda: None)
 
 
 @pytest.fixture

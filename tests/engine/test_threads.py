@@ -145,8 +145,40 @@ def test_a_running_iterator_goes_on_after_a_fork(endless):
     child.join()
 
 
-@pytest.mark.parametrize(("items", "by_caller"), [(1, 1), (5, 0)])
-def test_only_a_single_item_is_run_by_the_caller(items, by_caller):
+def test_a_single_item_starts_no_thread():
     with Workers(2) as workers:
-        threads = list(workers.map(lambda _: threading.get_ident(), range(items), "test"))
-    assert (len(threads), threads.count(threading.get_ident())) == (items, by_caller)
+        assert list(workers.map(lambda _: our_threads(), [0], "test")) == [[]]
+
+
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_the_caller_is_one_of_the_threads(size):
+    barrier = threading.Barrier(size, timeout=10)
+
+    def meet(_):
+        barrier.wait()
+        return threading.get_ident()
+
+    with Workers(size) as workers:
+        threads = set(workers.map(meet, range(size), "test"))
+        assert len(our_threads()) == size - 1
+    assert len(threads) == size
+    assert threading.get_ident() in threads
+
+
+def test_ctrl_c_in_a_later_task_is_not_held_back():
+    caller, taken, interrupted = threading.get_ident(), threading.Event(), threading.Event()
+
+    def items():
+        yield from (0, 1)
+        assert taken.wait(10)  # Item 0 is then with the other thread.
+
+    def work(_):
+        if threading.get_ident() == caller:
+            raise KeyboardInterrupt
+        taken.set()
+        interrupted.wait(10)
+
+    with Workers(2) as workers:
+        with pytest.raises(KeyboardInterrupt):
+            next(workers.map(work, items(), "test"))
+        interrupted.set()
