@@ -11,6 +11,8 @@ from typing import NamedTuple
 from pipeline.snapshot.watched import stamp_of
 
 _PACKAGE = __name__.partition(".")[0]
+# The last release that changed what some recipe yields. Raising it rebuilds every snapshot.
+_LAST_CHANGE_OF_OUTPUT = "0.2.0"
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
 
@@ -21,7 +23,7 @@ def installed_as(module_name: object) -> str | None:
     top = module_name.partition(".")[0]
     module = sys.modules.get(module_name) or sys.modules.get(top)
     if top == _PACKAGE:
-        return f"{top} {getattr(sys.modules[top], '__version__', '')}"
+        return f"{top} {_LAST_CHANGE_OF_OUTPUT}"
     if module is None:
         from importlib.util import find_spec
 

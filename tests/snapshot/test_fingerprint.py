@@ -199,6 +199,16 @@ def test_installed_packages_count_by_version(monkeypatch):
     assert digest() != before
 
 
+def test_a_release_that_yields_the_same_finds_the_snapshot(cache, monkeypatch):
+    numbers = pipeline.from_arrays({"n": [1, 2]})
+    list(numbers.snapshot(cache))
+    monkeypatch.setattr(pipeline, "__version__", "99.0.0")
+    assert column(numbers.snapshot(cache, mode="read"), "n") == [1, 2]
+    monkeypatch.setattr("pipeline.snapshot.code._LAST_CHANGE_OF_OUTPUT", "99.0.0")
+    with pytest.raises(FileNotFoundError):
+        list(numbers.snapshot(cache, mode="read"))
+
+
 def test_other_processes_reuse_it_wherever_it_lies(tmp_path, corpus, testdata):
     script = f"""
         import enum, sys, pipeline
