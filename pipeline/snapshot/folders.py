@@ -9,13 +9,14 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from time import perf_counter
+from functools import partial
 from typing import Any
 
+from pipeline.engine.pool import Pool, Task
 from pipeline.snapshot.options import pinned
 from pipeline.sources.files import PathLike, filesystem, is_url
 
-_SYNC_BYTES, _QUICK_SYNC_SECONDS = 4 << 20, 0.01
+_SYNC_BYTES = 1 << 20
 
 # The bytes between each start and its stop. It may run on any thread.
 ReadRanges = Callable[[list[int], list[int]], list[bytes]]
@@ -136,7 +137,8 @@ class NewFile:
 
     def __init__(self, path: str) -> None:
         self.path, self.size = path, 0
-        self._synced, self._syncs_quickly = 0, True
+        self._synced, self._syncer = 0, Pool(1)
+        self._sync: Task[None] | None = None
         with explaining_full_disk(path):
             # Unbuffered, so that a forked child has nothing to flush into it.
             self._file: Any = open(path, "wb", buffering=0)  # noqa: SIM115
@@ -147,19 +149,29 @@ class NewFile:
             while rest:
                 rest = rest[self._file.write(rest) :]
             self.size += len(data)
-            if self._syncs_quickly and self.size - self._synced >= _SYNC_BYTES:
-                # Waiting now, while other threads compress, leaves little for `finish`.
-                started = perf_counter()
-                os.fsync(self._file.fileno())
-                self._synced = self.size
-                self._syncs_quickly = perf_counter() - started < _QUICK_SYNC_SECONDS
+            if self.size - self._synced >= _SYNC_BYTES and (not self._sync or self._sync.done):
+                self._check_sync()
+                # A thread waits for the disk meanwhile, which leaves little for `finish`.
+                self._sync, self._synced = Task(partial(os.fsync, self._file.fileno())), self.size
+                self._syncer.submit(self._sync)
+
+    def _check_sync(self) -> None:
+        if self._sync:  # The system reports a failed write to one `fsync` only.
+            self._sync.result()
+
+    def _stop_syncing(self) -> None:
+        for thread in self._syncer.close():
+            thread.join()
 
     def finish(self, durable: bool = True) -> None:
         with explaining_full_disk(self.path), self._file:
+            self._stop_syncing()
+            self._check_sync()
             if durable:
                 os.fsync(self._file.fileno())
 
     def discard(self) -> None:
+        self._stop_syncing()
         with suppress(OSError):
             self._file.close()
             os.remove(self.path)

@@ -1,6 +1,7 @@
 """Stopped writers, rival writers, damaged files and full disks."""
 
 import contextlib
+import errno
 import json
 import os
 import signal
@@ -186,6 +187,20 @@ def test_a_full_disk(cache):
     )
     assert "no room to write the snapshot" in result.stderr.splitlines()[-1]
     assert (rows_in(pipeline.read_snapshot(cache)), leftovers(cache)) == (1_000_000, [])
+
+
+def test_a_write_that_the_disk_loses_early_publishes_nothing(cache, monkeypatch):
+    fsync, faults = os.fsync, [OSError(errno.EIO, "lost")]
+
+    def synced(descriptor):
+        if faults:  # Linux reports it once.
+            raise faults.pop()
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", synced)
+    with pytest.raises(OSError, match="lost"):
+        big(cache, compression="none").build()
+    assert (manifests(cache), leftovers(cache)) == ([], [])
 
 
 def test_shards_are_durable_before_the_manifest_appears(cache, ids, monkeypatch):
