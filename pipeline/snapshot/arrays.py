@@ -1,8 +1,7 @@
 """Flat arrays as bytes. Each function treats many blocks at once, to spread NumPy's call cost."""
 
-from collections.abc import Sequence
 from itertools import chain, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,24 +12,30 @@ from pipeline.snapshot.objects import pack_objects, raw_bytes, unpack_objects
 INT64 = np.dtype("<i8")
 
 
-# One block's part of an array: what to add to every integer, and the planes. Integers have a
-# plane for each byte that they need, the lowest first. Anything else is one plane.
-Encoded = tuple[int, list[Any]]
+class Vector(NamedTuple):
+    """An array, cut into blocks. Integers have a plane for each byte that they need, the lowest
+    first, and a base to add. Anything else is one plane."""
+
+    bases: list[int]  # For each block.
+    planes: list[list[Any]]  # The bytes of each plane in each block.
 
 
 def is_narrowed(dtype: np.dtype) -> bool:
     return dtype.kind in "iu" and dtype.itemsize > 1
 
 
-def encode_array(flat: np.ndarray, borders: np.ndarray) -> list[Encoded]:
-    """The parts of a vector between each two `borders`."""
-    spans = list(pairwise(borders.tolist()))
+def encode_array(flat: np.ndarray, borders: np.ndarray) -> Vector:
+    """A block for the values between each two `borders`."""
+    spans, base = list(pairwise(borders.tolist())), 0
+    planes: list[list[Any]]
     if flat.dtype.hasobject:
-        return [(0, [pack_objects(flat[start:stop].tolist())]) for start, stop in spans]
-    if not is_narrowed(flat.dtype):
-        return [(0, [raw_bytes(flat[start:stop]).data]) for start, stop in spans]
-    base, planes = _byte_planes(flat)
-    return [(base, [plane[start:stop] for plane in planes]) for start, stop in spans]
+        planes = [[pack_objects(flat[start:stop].tolist()) for start, stop in spans]]
+    elif is_narrowed(flat.dtype):
+        base, whole = _byte_planes(flat)
+        planes = [[plane[start:stop] for start, stop in spans] for plane in whole]
+    else:
+        planes = [[raw_bytes(flat[start:stop]).data for start, stop in spans]]
+    return Vector([base] * len(spans), planes)
 
 
 def _byte_planes(integers: np.ndarray) -> tuple[int, list[memoryview]]:
@@ -49,32 +54,26 @@ def _byte_planes(integers: np.ndarray) -> tuple[int, list[memoryview]]:
     return base, planes
 
 
-def decode_array(dtype: np.dtype, parts: Sequence[Encoded]) -> np.ndarray:
-    """The parts end to end, in a new, writable vector."""
+def decode_array(dtype: np.dtype, vector: Vector) -> np.ndarray:
+    """The blocks end to end, in a new, writable array."""
     if is_narrowed(dtype):
-        planes = Planes(dtype, parts)
+        planes = Planes(dtype, vector)
         planes.copy_all(values := np.empty(planes.shape, dtype))
         return values
     if dtype.hasobject:
-        objects = chain.from_iterable(unpack_objects(plane) for _, (plane,) in parts)
+        objects = chain.from_iterable(map(unpack_objects, vector.planes[0]))
         return object_column(objects).astype(dtype, copy=False)
-    return np.frombuffer(bytearray().join([plane for _, (plane,) in parts]), dtype)
+    return np.frombuffer(bytearray().join(vector.planes[0]), dtype)
 
 
 class Planes:
     """The integers of some blocks, left in their planes until asked for. It is a `Store`."""
 
-    def __init__(self, dtype: np.dtype, parts: Sequence[Encoded]) -> None:
-        bases, planes = zip(*parts, strict=True)
-        width = max(map(len, planes))
-        pieces = [
-            own[byte] if byte < len(own) else bytes(len(own[0]))
-            for byte in range(width)
-            for own in planes
-        ]
-        self._planes = np.frombuffer(b"".join(pieces), np.uint8).reshape(width, -1)
-        self._bases = np.array(bases, dtype) if any(bases) else None
-        self._sizes = np.array([len(own[0]) for own in planes])
+    def __init__(self, dtype: np.dtype, vector: Vector) -> None:
+        joined = b"".join(chain.from_iterable(vector.planes))
+        self._planes = np.frombuffer(joined, np.uint8).reshape(len(vector.planes), -1)
+        self._bases = np.array(vector.bases, dtype) if any(vector.bases) else None
+        self._sizes = list(map(len, vector.planes[0]))
         self.dtype, self.shape = dtype, self._planes.shape[1:]
 
     def copy_all(self, target: np.ndarray) -> None:
@@ -96,8 +95,8 @@ class Planes:
 
 
 def _whole_numbers(planes: np.ndarray) -> np.ndarray:
-    numbers = planes[-1].astype(np.min_scalar_type(256 ** len(planes) - 1))
+    numbers, dtype = planes[-1], np.min_scalar_type(256 ** len(planes) - 1)
     for plane in reversed(planes[:-1]):
-        numbers <<= numbers.dtype.type(8)
-        numbers |= plane
+        numbers = np.multiply(numbers, 256, dtype=dtype)  # NumPy's shift is slower.
+        numbers += plane
     return numbers

@@ -1,7 +1,7 @@
 """The stored block: some whole rows of every column, as docs/snapshot-format.md specifies."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import groupby, pairwise, zip_longest
+from itertools import groupby, pairwise, repeat, zip_longest
 from math import prod
 from operator import itemgetter
 from typing import Any
@@ -14,7 +14,7 @@ from pipeline.columns.scattered import Scattered
 from pipeline.columns.spans import offsets_of
 from pipeline.engine.values import Column, LazyColumn, kind_of, object_column
 from pipeline.errors import DataError
-from pipeline.snapshot.arrays import INT64, Encoded, Planes, decode_array, encode_array, is_narrowed
+from pipeline.snapshot.arrays import INT64, Planes, Vector, decode_array, encode_array, is_narrowed
 from pipeline.snapshot.compression import compressor
 from pipeline.snapshot.objects import UnstorableError, describe_dtype, described_dtype
 
@@ -40,20 +40,21 @@ def encode_blocks(
             ) from None
         layouts.append([name, kind, describe_dtype(dtype), shape])
     only_ids = all(kind_of(c) == "sequence" and c.dtype.kind in "iu" for c in columns.values())
-    compress, packed, blocks = compressor(compression, not only_ids), msgpack.packb(layouts), []
-    for number, (start, stop) in enumerate(pairwise(borders.tolist())):
-        parts = [array[number] for array in arrays]
-        sizes = [[base, len(planes), len(planes[0])] for base, planes in parts]
-        header = msgpack.packb([stop - start, packed, sizes])
-        blocks.append(compress(_sections(header, parts)))
-    return layouts, blocks
+    compress = compressor(compression, not only_ids)
+    return layouts, list(map(compress, _sections(np.diff(borders).tolist(), layouts, arrays)))
 
 
-def _sections(header: bytes, parts: Sequence[Encoded]) -> list[bytes]:
-    """Every array's first plane, then every second one, and so on: like bytes lie together."""
-    levels = zip_longest(*(planes for _, planes in parts), fillvalue=b"")
-    first = [len(header).to_bytes(4, "little"), header, *next(levels, ())]
-    return [b"".join(level) for level in (first, *levels)]
+def _sections(rows: list[int], layouts: list[Layout], vectors: list[Vector]) -> Iterator[Any]:
+    """For each block, its header and every vector's first plane, then every second one, and so
+    on: like bytes lie together."""
+    described = (zip(bases, repeat(len(planes)), map(len, planes[0])) for bases, planes in vectors)
+    pack, packed = msgpack.Packer().pack, msgpack.packb(layouts)
+    headers = [pack((count, packed, own)) for count, *own in zip(rows, *described, strict=True)]
+    sizes = [len(header).to_bytes(4, "little") for header in headers]
+    planes = zip_longest(*(vector.planes for vector in vectors))
+    first, *later = [list(filter(None, level)) for level in planes] or [[]]
+    levels = [[sizes, headers, *first], *later]
+    return zip(*(map(b"".join, zip(*level, strict=True)) for level in levels), strict=True)
 
 
 def _flatten(column: Column) -> tuple[str, np.dtype, list[Any], list[Any]]:
@@ -91,30 +92,34 @@ def decode_blocks(
 
     `lazily` leaves sequences of integers encoded, for a reader that may not want them all.
     """
-    for packed, run in groupby(map(_parse, payloads), itemgetter(1)):
-        counts, _, parts = zip(*run, strict=True)
-        rows, arrays = sum(counts), zip(*parts, strict=True)
+    for packed, run in groupby(map(_header_and_body, payloads), itemgetter(1)):
+        counts, _, described, bodies = zip(*run, strict=True)
+        rows, arrays = sum(counts), _vectors(described, bodies)
         layouts = msgpack.unpackb(packed)
         yield rows, {name: _column(rows, arrays, lazily, *layout) for name, *layout in layouts}
 
 
-def _parse(payload: Any) -> tuple[int, bytes, list[Encoded]]:
+def _header_and_body(payload: Any) -> tuple[Any, ...]:
     view = memoryview(payload)
-    at = 4 + int.from_bytes(view[:4], "little")
-    rows, packed, sizes = msgpack.unpackb(view[4:at])
-    parts: list[Encoded] = [(base, []) for base, _, _ in sizes]
-    level, waiting = 0, list(zip(parts, sizes, strict=True))
-    while waiting:
-        for (_, planes), (_, _, size) in waiting:
-            planes.append(view[at : at + size])
-            at += size
-        level += 1
-        waiting = [entry for entry in waiting if entry[1][1] > level]
-    return rows, packed, parts
+    end = 4 + int.from_bytes(view[:4], "little")
+    return *msgpack.unpackb(view[4:end]), view[end:]
+
+
+def _vectors(described: Sequence[Any], bodies: Sequence[memoryview]) -> Iterator[Vector]:
+    """A plane that only some of the blocks have is zeros in the others."""
+    bases, counts, sizes = np.array(described).T  # Each is [vector, block].
+    stored = sizes * (np.arange(counts.max())[:, None, None] < counts)
+    ends = stored.reshape(-1, len(bodies)).cumsum(axis=0).reshape(stored.shape)
+    starts, stops = (ends - stored).tolist(), ends.tolist()
+    for number, count in enumerate(counts.max(axis=1).tolist()):
+        own = sizes[number].tolist()
+        spans = (zip(bodies, starts[k][number], stops[k][number], own) for k in range(count))  # noqa: B905
+        planes = [[body[a:b] or bytes(size) for body, a, b, size in each] for each in spans]
+        yield Vector(bases[number].tolist(), planes)
 
 
 def _column(
-    rows: int, arrays: Iterator[Any], lazily: bool, kind: str, dtype: Any, shape: list[Any]
+    rows: int, arrays: Iterator[Vector], lazily: bool, kind: str, dtype: Any, shape: list[Any]
 ) -> LazyColumn:
     dtype = described_dtype(dtype)
     if kind in ("fixed", "object"):
