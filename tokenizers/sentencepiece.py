@@ -106,10 +106,10 @@ class SentencePieceTokenizer(Tokenizer):
             raise
 
     def encode_batch(self, texts: Texts) -> Ragged:
-        # The library would take `bytes` that are not UTF-8.
-        if isinstance(texts, list) and not self.samples and bytes not in set(map(type, texts)):
+        if isinstance(texts, list) and not self.samples:
             with suppress(TypeError, RuntimeError, UnicodeError):  # The other way names the cause.
-                if not self._repays_cache(texts):
+                # The library would take `bytes` that are not UTF-8.
+                if not self._repays_cache(texts) and bytes not in set(map(type, texts)):
                     return self._library.encode_list(texts, in_parallel=True)
         return super().encode_batch(texts)
 

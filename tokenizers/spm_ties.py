@@ -25,6 +25,7 @@ HUGE_ROW = 200_000
 _LONGEST_UNCUT = 64
 # The library encodes a row of fewer ids sooner than a word of it can be searched again.
 _LONG_ROW = 300
+_FEW_BYTES = 200  # Python searches so many before a search in step has started.
 _IDS_AT_ONCE = 1 << 13  # What is added up beyond a restart is wasted.
 
 
@@ -63,6 +64,7 @@ class Ties:
         # A bound on the total before each word clears nearly all of them.
         doubtful = np.flatnonzero(tolerances <= self._most_total(counts.max()))
         rows = words.rows_of(doubtful)
+        is_left[rows[tolerances[doubtful] == IRREGULAR]] = True
         stays = tolerances[doubtful] <= self._most_total(ids.starts[doubtful] - row_starts[rows])
         is_left[rows[stays & (counts[rows] < _LONG_ROW)]] = True
         stays &= ~is_left[rows]
@@ -87,10 +89,11 @@ class Ties:
         """Corrects `ids` in place. Fails where that would move later ids, or change their total."""
         normalized = normalize_words(self._model, self._library, words)[0]
         # Searched in step, the others would wait for the long ones.
-        long = np.flatnonzero(words.lengths > LONGEST_KEY)
-        of_long = [self._search.best_of_one(normalized[word], totals[word])[0] for word in long]
-        normalized.lengths[long] = 0
-        new = replace_rows(self._search.best(normalized, totals)[0], long, ids_from_lists(of_long))
+        apart = np.flatnonzero((words.lengths > LONGEST_KEY) | (words.lengths.sum() < _FEW_BYTES))
+        new = ids_from_lists([self._search.best_of_one(normalized[w], totals[w])[0] for w in apart])
+        if len(apart) < len(words):
+            normalized.lengths[apart] = 0
+            new = replace_rows(self._search.best(normalized, totals)[0], apart, new)
         failed = new.lengths != ids.lengths
         alike = np.flatnonzero(~failed)
         unequal = np.flatnonzero(ids[alike].values != new[alike].values)

@@ -75,8 +75,9 @@ class SpmWords:
 
         word_ids, tolerances = self._cache.look_up(words.spans, encode_new)
         ids, offsets = words.join(word_ids, room)
-        is_left[words.rows_of(np.flatnonzero(tolerances == IRREGULAR))] = True
-        if isinstance(self._search, Ties):
+        if isinstance(self._search, Bpe):
+            is_left[words.rows_of(np.flatnonzero(tolerances == IRREGULAR))] = True
+        else:
             placed = Ragged.from_spans(ids.buffer[room.before :], offsets[:-1], word_ids.lengths)
             self._search.decide_in_rows(words, placed, tolerances, is_left)
 

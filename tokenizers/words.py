@@ -12,6 +12,7 @@ from pipeline.tokenizers.rows import Room, spaced
 
 #: Words of more bytes are not cached. A buffer of words goes on this far beyond its last word.
 LONGEST_KEY = 128
+_ROW_END = 0xFF  # UTF-8 has no such byte.
 
 
 class Words(NamedTuple):
@@ -32,10 +33,10 @@ class Words(NamedTuple):
         # The running sum of these steps is the index of each id. That beats np.repeat, which
         # also holds the GIL. Where words have no ids, several jumps fall on one step.
         shifts = ids.starts - offsets[:-1]
-        jumps = np.ones(len(shifts), np.int64)
+        jumps = np.empty(len(shifts), np.int64)
+        np.subtract(shifts[1:], shifts[:-1], out=jumps[1:])
+        jumps += 1
         jumps[0] = shifts[0]
-        jumps[1:] += shifts[1:]
-        jumps[1:] -= shifts[:-1]
         steps = np.ones(offsets[-1] + 1, np.intp)
         steps[offsets[:-1]] = jumps
         empty = np.flatnonzero(lengths[:-1] == 0)
@@ -56,17 +57,17 @@ def split_words(texts: Bytes, separators: bytes, *, keep_runs: bool = False) -> 
     row_ends = rows.starts + rows.lengths
     data = rows.buffer[: row_ends[-1] + 1]
     cuts = np.flatnonzero(data <= max(separators))
-    is_cut = _is_any_of(data.take(cuts, mode="wrap"), separators)
+    data[0] = data[row_ends] = _ROW_END
+    found = data.take(cuts, mode="wrap")
+    is_cut = _is_any_of(found, bytes([_ROW_END, *separators]))
     if not is_cut.all():
-        cuts = cuts[is_cut]
+        cuts, found = cuts[is_cut], found[is_cut]
+    borders = np.flatnonzero(found == _ROW_END)
     if keep_runs:
-        keep = np.diff(cuts, prepend=0) > 1
-        last = np.searchsorted(cuts, row_ends)
+        keep, last = np.diff(cuts, prepend=0) > 1, borders[1:]
         keep[last - 1] &= cuts[last - 1] + 1 < row_ends
-        keep[0] = keep[last] = True
-        cuts = cuts[keep]
-    borders = np.zeros(len(rows) + 1, np.int64)
-    borders[1:] = np.searchsorted(cuts, row_ends)
+        keep[borders] = True
+        cuts, borders = cuts[keep], np.flatnonzero(found[keep] == _ROW_END)
     starts, ends = cuts[:-1] + 1, cuts[1:]
     is_kept = starts != ends
     if np.count_nonzero(is_kept) < 0.9 * len(starts):  # As in indented text.
