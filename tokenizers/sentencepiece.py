@@ -12,10 +12,11 @@ import numpy as np
 
 from pipeline.columns import Bytes, Ragged, Text
 from pipeline.errors import DataError
+from pipeline.tokenizers import spm_choice
 from pipeline.tokenizers.base import Texts, Tokenizer
 from pipeline.tokenizers.files import FilePath, digest
 from pipeline.tokenizers.lazy import lazy
-from pipeline.tokenizers.lists import sample_of, utf8_of
+from pipeline.tokenizers.lists import utf8_of
 from pipeline.tokenizers.rows import Room
 from pipeline.tokenizers.spm_library import SpmLibrary
 from pipeline.tokenizers.spm_model import BPE, UNIGRAM, SpmModel
@@ -24,18 +25,8 @@ from pipeline.tokenizers.spm_words import SpmWords
 from pipeline.tokenizers.threads import default_threads, run_all
 from pipeline.tokenizers.unigram import Unigram
 
-# The library is quicker on a block of fewer bytes than this.
-_LEAST_FOR_CACHE = 1 << 16
-# An empty cache overtakes the library after about this many bytes. With a unigram model documents
-# take longer, since the library is quicker on them and they have more near-ties.
-_BREAK_EVEN, _DOCUMENT_FACTOR, _DOCUMENT_BYTES = 4_000_000, 10, 2000
-# In a sample of this size, distinct words make up about 0.8 of even a mix of a hundred languages.
-# They make up nearly all of a script without spaces, and of text whose words never recur.
-_SAMPLE_BYTES, _MOST_DISTINCT = 1 << 17, 0.92
 # The bytes of a model whose tables take long enough to be worth a thread.
 _LARGE_MODEL = 2 << 20
-# So few texts are measured sooner than sampled.
-_FEW_TEXTS = 512
 _MOST_NBEST = 512
 _PATHS_AT_ONCE = 4096
 _LEAST_FOR_NBEST_THREAD = 2048  # The library lists paths at some 2 MB a second.
@@ -97,7 +88,7 @@ class SentencePieceTokenizer(Tokenizer):
                 self._least_for_thread = _LEAST_FOR_NBEST_THREAD
 
     def encode(self, text: str) -> np.ndarray:
-        if type(text) is not str or self.samples or len(text) >= _LEAST_FOR_CACHE:
+        if type(text) is not str or self.samples or len(text) >= spm_choice.LEAST_FOR_CACHE:
             return super().encode(text)
         try:
             return self._library.encode(text)
@@ -118,31 +109,23 @@ class SentencePieceTokenizer(Tokenizer):
         return self._target_sos_id
 
     def _encode(self, texts: Text, room: Room) -> Ragged:
-        if texts.lengths.sum() >= _LEAST_FOR_CACHE and self._words:
+        if texts.lengths.sum() >= spm_choice.LEAST_FOR_CACHE and self._words:
             return self._words.encode(texts, room)
         return room.around(self._library.encode_list(Bytes.tolist(texts)))
 
     def _repays_cache(self, texts: list[Any]) -> bool:
         """A list may be the whole job, so it has to repay an empty cache nearly by itself."""
-        if len(texts) < _FEW_TEXTS and sum(map(len, texts)) < _LEAST_FOR_CACHE:
-            return False
-        some, times = sample_of(texts)
-        size = times * len(some)
-        if size < _LEAST_FOR_CACHE:
+        if not (size := spm_choice.listed_bytes(texts)):
             return False
         if self._bytes_listed < math.inf:
             self._bytes_listed += size
-            progress = max(size, self._bytes_listed / 4) / _BREAK_EVEN
-            if (
-                progress >= 1
-                and size > _DOCUMENT_BYTES * len(texts)
-                and self._model.kind == UNIGRAM
+            expected = max(size, self._bytes_listed / 4)
+            if not (
+                spm_choice.may_break_even(expected)
+                and expected
+                >= spm_choice.break_even(size / len(texts), self._model.kind == UNIGRAM)
+                and spm_choice.words_recur(texts, size)
             ):
-                progress /= _DOCUMENT_FACTOR
-            if progress < 1:
-                return False
-            words = sample_of(texts, len(texts) * _SAMPLE_BYTES // (size + 1) + 1)[0].split()
-            if sum(map(len, set(words))) > _MOST_DISTINCT * sum(map(len, words)):
                 return False
             self._bytes_listed = math.inf
         return self._words is not None

@@ -20,6 +20,10 @@ _FEW_TEXTS, _FEW_BYTES = 32, 2000
 _MOST_THREADS = 1024  # Its own limit. It holds no GIL, so it can use every CPU.
 
 
+def library_threads() -> int:
+    return default_threads(_MOST_THREADS)
+
+
 class _Calls(NamedTuple):
     """Ways to encode that give buffers of int32: one text, a list, and the n best of one text."""
 
@@ -45,7 +49,7 @@ class SpmLibrary:
     def encode_list(self, texts: list[Any], *, in_parallel: bool = False) -> Ragged:
         if len(texts) < 2 or (len(texts) < _FEW_TEXTS and sum(map(len, texts)) < _FEW_BYTES):
             return _joined([self._one(text, *_PLAIN) for text in texts])
-        threads = default_threads(_MOST_THREADS) if in_parallel else 1
+        threads = library_threads() if in_parallel else 1
         return _joined(self._many(texts, threads, None, *_PLAIN))
 
     def best_paths(self, texts: list[Any], most: int) -> tuple[Ragged, np.ndarray]:

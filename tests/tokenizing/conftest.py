@@ -4,8 +4,7 @@ import re
 import pytest
 import sentencepiece
 
-from pipeline.tokenizers import sentencepiece as our_sentencepiece
-from pipeline.tokenizers import spm_words
+from pipeline.tokenizers import spm_choice, spm_words
 from pipeline.tokenizers.by_word import WordTokenizer
 from pipeline.tokenizers.wordpiece import WordPieceTokenizer
 
@@ -72,9 +71,10 @@ def bert_vocab(tmp_path_factory, testdata):
 @pytest.fixture
 def always_cache(monkeypatch):
     """Sends even the smallest block the vectorised way."""
-    monkeypatch.setattr(our_sentencepiece, "_LEAST_FOR_CACHE", 0)
-    monkeypatch.setattr(our_sentencepiece, "_BREAK_EVEN", 1e-9)
-    monkeypatch.setattr(our_sentencepiece, "_MOST_DISTINCT", 1)
+    monkeypatch.setattr(spm_choice, "LEAST_FOR_CACHE", 0)
+    monkeypatch.setattr(spm_choice, "_BREAK_EVEN", 0)
+    monkeypatch.setattr(spm_choice, "break_even", lambda *_: 0)
+    monkeypatch.setattr(spm_choice, "_MOST_DISTINCT", 1)
     monkeypatch.setattr(spm_words, "_MOST_LOSS", 1 << 60)
     for kind in (WordTokenizer, WordPieceTokenizer):
         monkeypatch.setattr(kind, "_least_for_cache", 0)

@@ -16,7 +16,7 @@ from tokenizing.awkward_text import batches
 
 from pipeline import DataError, SentencePieceTokenizer
 from pipeline.columns import Bytes, Text
-from pipeline.tokenizers import merging, spm_library, spm_words, unigram
+from pipeline.tokenizers import merging, spm_choice, spm_library, spm_words, unigram
 from pipeline.tokenizers import sentencepiece as our_sentencepiece
 from pipeline.tokenizers.spm_model import SpmModel
 
@@ -159,13 +159,30 @@ def test_words_that_never_recur_are_left_to_the_library(
 
 
 def test_a_list_starts_the_cache_only_if_its_words_recur(train, sample_texts, monkeypatch):
-    monkeypatch.setattr(our_sentencepiece, "_BREAK_EVEN", 100_000)
+    monkeypatch.setenv("PIPELINE_THREADS", "2")
+    monkeypatch.setattr(spm_choice, "_BREAK_EVEN", 100_000)
     ours, library = both(train())
     numbers = np.random.default_rng(0).integers(10**9, size=(2000, 10))
     noise = [" ".join(map(str, row)) for row in numbers]
     for texts, is_started in [(noise, False), (sample_texts * 8, True)]:
         assert ours.encode_batch(texts).tolist() == library.encode(texts)
         assert ("_words" in vars(ours)) is is_started
+
+
+@pytest.mark.parametrize(
+    ("lines_a_row", "cpus", "is_started"), [(1, 2, True), (2000, 2, False), (1, 64, False)]
+)
+def test_long_rows_and_many_cpus_favour_the_library(
+    train, sample_texts, monkeypatch, lines_a_row, cpus, is_started
+):
+    monkeypatch.delenv("PIPELINE_THREADS", raising=False)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(cpus), raising=False)
+    monkeypatch.setattr(spm_choice, "_BREAK_EVEN", 100_000)
+    ours, library = both(train())
+    lines = sample_texts * 8
+    texts = [" ".join(lines[i : i + lines_a_row]) for i in range(0, len(lines), lines_a_row)]
+    assert ours.encode_batch(texts).tolist() == library.encode(texts)
+    assert ("_words" in vars(ours)) is is_started
 
 
 def test_normalisation_rule_across_a_space(train, tmp_path, always_cache):
