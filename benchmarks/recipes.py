@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable
 from importlib import import_module
 from pathlib import Path
@@ -58,6 +59,17 @@ def grain_packed_batches(run: Run, examples: Any) -> Any:
 def batch_tokens(batch: dict[str, Any], columns: Iterable[str] = COLUMNS) -> list[Sequences]:
     """The examples of a batch of ours or of Grain's."""
     return [from_packed(batch[name], batch[f"{name}_segment_ids"]) for name in columns]
+
+
+def write_conversations(run: Run, path: Path) -> None:
+    """JSON lines, in which three pairs make the turns of one conversation."""
+    sides = [side for line in run.lines(PAIRS) for side in line.split("\t")]
+    turns = [
+        {"role": ("user", "assistant")[number % 2], "content": side.strip() or "?"}
+        for number, side in enumerate(sides)
+    ]
+    chats = ({"messages": turns[start : start + 6]} for start in range(0, len(turns), 6))
+    path.write_text("".join(json.dumps(chat) + "\n" for chat in chats))
 
 
 def write_ten_times(run: Run) -> None:

@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import FIRST, LATER, Input, Job, Result, Run, Sequences
+from benchmarks.harness import FIRST, LATER, Input, Job, Result, Run, Sequences, from_lists
 from benchmarks.inputs import DOCUMENTS, PAIRS
-from benchmarks.recipes import COLUMNS, import_ours
+from benchmarks.recipes import COLUMNS, import_ours, write_conversations
 
 _BATCH_ROWS = 10_000
 _TSV = {
@@ -227,3 +227,36 @@ for _name, _title, _source, _file, _write, _read, _load in [
     ),
 ]:
     _add_job(_name, _title, _source, _file, _write, _read, _load)
+
+
+objects = Job("read-jsonl-objects", "Reading conversations as Python objects", "MB/s", [PAIRS])
+objects.prepare(lambda run: write_conversations(run, run.scratch / "a.jsonl"))
+
+
+def _contents(block: Any) -> list[Sequences]:
+    texts = ("".join(turn["content"] for turn in chat) for chat in block["messages"])
+    return [from_lists([text.encode() for text in texts])]
+
+
+@objects.ours
+def our_objects(run: Run) -> Result:
+    import msgspec.json  # noqa: F401
+
+    import pipeline
+
+    import_ours()
+    run.start()
+    chats = pipeline.read_jsonl(run.scratch / "a.jsonl")
+    return run.passes(chats.blocks, run.megabytes(PAIRS), _contents)
+
+
+@objects.peer("datasets, streaming", "others", {FIRST: 2, LATER: 2})
+def their_objects(run: Run) -> Result:
+    import os
+
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    import datasets
+
+    run.start()
+    chats = _loaded("json")(datasets, str(run.scratch / "a.jsonl"), streaming=True)
+    return run.passes(partial(chats.iter, _BATCH_ROWS // 10), run.megabytes(PAIRS), _contents)
