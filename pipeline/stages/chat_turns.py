@@ -17,6 +17,7 @@ _OPEN, _CLOSE = "\ufdd0\ufdd1\ufdd0", "\ufdd0\ufdd2\ufdd0"
 _MARKED = re.compile(f"{_OPEN}(.*?){_CLOSE}", re.DOTALL)
 _GENERATION = re.compile(r"\{%([-+]?)\s*(end)?generation\s*([-+]?)%\}")
 _THOUGHTS = ("reasoning_content", "reasoning", "thinking")
+_PLAIN_KEYS = {"role", "content", "weight"}
 _MAX_MARKUP = 64  # Characters that a template may put beside an answer, such as an empty thought.
 
 
@@ -31,8 +32,9 @@ class TurnFinder:
     def find(
         self, text: str, messages: list[Message], spoken: list[int], render: Render
     ) -> list[Span]:
-        # One more rendering finds all the answers that are text. Any other turn takes two.
-        answers = _find_answers(text, messages, spoken, render)
+        # If need be, one more rendering finds all the answers that are text. Other turns take two.
+        answers = self._framed_answers(text, messages, spoken)
+        answers = answers or _find_answers(text, messages, spoken, render)
         turns: list[Span] = []
         for i in spoken:
             done = turns[-1][1] if turns else 0
@@ -46,6 +48,21 @@ class TurnFinder:
                 )
             turns.append(turn)
         return turns
+
+    def _framed_answers(
+        self, text: str, messages: list[Message], spoken: list[int]
+    ) -> dict[int, Span]:
+        """Where the answers lie, if each stands alone in its frame and there is no other frame."""
+        (header, footer), answers, end = self._frame, {}, 0
+        if not (header and footer) or text.count(header) != len(spoken):
+            return {}
+        for i in spoken:
+            at, answer = text.find(header, end), _plain_answer(messages[i])
+            if at < 0 or not (answer and text.startswith(answer + footer, at + len(header))):
+                return {}
+            end = at + len(header) + len(answer)
+            answers[i] = at + len(header), end
+        return answers
 
     def _turn_around(self, text: str, answer: Span, done: int) -> Span | None:
         """Widens an answer back to the request for it, and on to the token that ends the turn."""
@@ -129,6 +146,14 @@ def _find_answers(
     if same == text and len(spans) < len(found):
         raise ConversationError("the template leaves out the content of the assistant's turn")
     return dict(zip(found, spans, strict=True)) if (same, len(spans)) == (text, len(found)) else {}
+
+
+def _plain_answer(message: Message) -> str:
+    """The content of a turn that has nothing else, or an empty string."""
+    content = message.get("content")
+    if message.keys() <= _PLAIN_KEYS and isinstance(content, str) and "think>" not in content:
+        return content.strip()
+    return ""
 
 
 def _marked_message(message: Message) -> Message | None:

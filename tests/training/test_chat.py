@@ -1,11 +1,18 @@
 import copy
 import json
 import pickle
+from functools import cache
+from unittest import mock
 
 import pytest
 from helpers import assert_resumes_everywhere, everything
+from hypothesis import given
+from hypothesis import strategies as st
 
 import pipeline
+from pipeline.stages.chat_messages import ConversationError
+from pipeline.stages.chat_template import ChatTemplate
+from pipeline.stages.chat_turns import TurnFinder
 
 transformers = pytest.importorskip("transformers")
 
@@ -46,12 +53,29 @@ def assistant(content, **more):
     return {"role": "assistant", "content": content, **more}
 
 
+_PARTS = [
+    "hi",
+    "hi",
+    "?",
+    " ",
+    "\n",
+    "<|im_end|>",
+    "<|im_start|>assistant\n",
+    "<think>",
+    "</think>",
+]
+CONTENTS = st.lists(st.sampled_from(_PARTS), min_size=1, max_size=3).map("".join)
 CHAT = [user("Say hi 🙂"), assistant("hi"), user("Again: hi"), assistant("Grüße 🙂, hi")]
 
 
 @pytest.fixture(scope="module")
 def tokenizer():
     return transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@cache
+def chat_template(tokenizer, template):
+    return ChatTemplate(tokenizer, template, {})
 
 
 def chats(*conversations, **columns):
@@ -107,6 +131,21 @@ def test_awkward_turns(tokenizer, template):
     assert learned(tokenizer, [assistant("Hello"), user("?")], template) == ["Hello<|im_end|>"]
     skipped = [user("?"), assistant("wrong", weight=0), user("?"), assistant("right")]
     assert learned(tokenizer, skipped, template) == ["right<|im_end|>"]
+
+
+@pytest.mark.parametrize("template", [None, TRIMMING, NO_HEADER, FORGETS_THOUGHTS, WITH_TOOLS])
+@given(st.lists(st.tuples(st.sampled_from([user, assistant]), CONTENTS), max_size=4), CONTENTS)
+def test_one_rendering_finds_the_turns_that_two_do(tokenizer, template, turns, last):
+    def rendered():
+        try:
+            return chat_template(tokenizer, template).render(conversation)
+        except ConversationError as error:
+            return str(error)
+
+    conversation = [*(role(content) for role, content in turns), assistant(last)]
+    quickly = rendered()
+    with mock.patch.object(TurnFinder, "_framed_answers", return_value={}):
+        assert quickly == rendered()
 
 
 def test_a_template_that_rewrites_earlier_turns(tokenizer):
