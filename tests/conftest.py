@@ -38,3 +38,10 @@ def small_windows(monkeypatch):
     monkeypatch.setattr("pipeline.stages.functions._CALLS_PER_BLOCK", 3)
     monkeypatch.setattr("pipeline.sources.arrays.BLOCK_BYTES", 64)
     monkeypatch.setattr("pipeline.sources.lines.BLOCK_BYTES", 128)
+
+
+@pytest.fixture
+def unprimed_heap(monkeypatch):
+    """Priming allocates memory that it never touches, which `tracemalloc` would count."""
+    for module in ("pool", "threads"):
+        monkeypatch.setattr(f"pipeline.engine.{module}.prime_heap", lambda: None)

@@ -39,6 +39,9 @@ def copy_spans(
         spans = zip(source_starts.tolist(), target_starts.tolist(), lengths.tolist(), strict=True)
         for start, to, length in spans:
             target[to : to + length] = source[start : start + length]
+    elif total == lengths.max() * len(lengths) and not source.dtype.hasobject:  # All of one size.
+        items, slots = (_windows(array, int(lengths[0]), step) for array in (source, target))
+        slots[target_starts] = items[source_starts]
     elif total < _CALL_COST + _SPAN_COST * len(lengths) or source.dtype.hasobject:
         indices = span_indices(source_starts, lengths)
         target[indices + np.repeat(target_starts - source_starts, lengths)] = source[indices]

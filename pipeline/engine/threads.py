@@ -36,7 +36,8 @@ class Workers:
         self._own_pools: dict[tuple[str, int], Pool] = {}
         self._producers: list[threading.Thread] = []
         self._nested = threading.local()
-        prime_heap()
+        if self.size == 0:
+            prime_heap()
 
     def __enter__(self) -> Workers:
         return self

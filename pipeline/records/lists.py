@@ -37,6 +37,7 @@ class Entries(NamedTuple):
         by_length: dict[int, dict[bytes, int]] = {}
         for number, name in enumerate(map(str.encode, names)):
             by_length.setdefault(len(name), {})[name] = number
+        in_first_record = self.rows.searchsorted(0, "right")
         for length, known in by_length.items():
             alike = np.flatnonzero(keys.lengths == length)
             if not length:
@@ -44,10 +45,15 @@ class Entries(NamedTuple):
                 continue
             wanted = sorted(known)
             found = items_at(keys.buffer, f"S{length}")[keys.starts[alike]]
+            # A writer mostly keeps to one order, and then the first record speaks for all.
+            first = found[: max(1, alike.searchsorted(in_first_record))]
+            if found.tobytes() != first.tobytes() * (len(found) // max(1, len(first))):
+                first = found
             table = np.array(wanted, found.dtype)
-            nearest = table[:-1].searchsorted(found) if len(wanted) > 1 else 0
+            nearest = table[:-1].searchsorted(first) if len(wanted) > 1 else 0
             matched = np.array([known[name] for name in wanted])[nearest]
-            numbers[alike] = np.where(table[nearest] == found, matched, -1)
+            own = np.where(table[nearest] == first, matched, -1)
+            numbers[alike] = np.tile(own, len(found) // max(1, len(first)))
         return numbers
 
     def slots(self, numbers: np.ndarray, names: int, rows: int) -> tuple[Fields, np.ndarray]:

@@ -31,11 +31,9 @@ def peak_of(dataset):
 
 
 @pytest.fixture(autouse=True)
-def small_blocks(monkeypatch):
+def small_blocks(monkeypatch, unprimed_heap):
     monkeypatch.setattr("pipeline.stages.functions._MAP_BLOCK_ROWS", 100)
     monkeypatch.setattr("pipeline.snapshot.source._GROUP_BYTES", 1 << 20)
-    for module in ("pool", "threads"):
-        monkeypatch.setattr(f"pipeline.engine.{module}.prime_heap", lambda: None)
 
 
 @pytest.fixture

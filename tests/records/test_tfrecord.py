@@ -160,9 +160,8 @@ def test_a_text_file_is_named_for_what_it_is_not(testdata):
     ],
     ids=["huge", "claimed", "bomb"],
 )
-def test_a_false_length_allocates_little(tmp_path, monkeypatch, data, cause):
+def test_a_false_length_allocates_little(tmp_path, unprimed_heap, data, cause):
     dataset = read_tfrecord(saved(tmp_path / "a", data), raw=True)
-    monkeypatch.setattr("pipeline.engine.threads._prime_heap", lambda: None)  # It touches nothing.
     tracemalloc.start()
     try:
         with pytest.raises(DataError, match=cause):
