@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import copy
 import json
+from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from pipeline.columns import Ragged, Text
+from pipeline.columns.spans import offsets_of
 from pipeline.tokenizers.base import Tokenizer
+from pipeline.tokenizers.cache import WordCache
 from pipeline.tokenizers.files import digest
+from pipeline.tokenizers.foreign_words import is_separable, splits_before_spaces, through_cache
 from pipeline.tokenizers.lazy import lazy
 from pipeline.tokenizers.rows import Room, ids_from_lists
 
+_LEAST_FOR_CACHE, _WORDS_A_TEXT = 1 << 16, 256
+_END_OF_TEXT = "<|endoftext|>"
 # A bare Hugging Face tokenizer does not say what its special tokens are for, but their names do.
 _USUAL_NAMES = {
     "pad_id": ("<pad>", "[PAD]", "<|pad|>"),
@@ -49,6 +55,13 @@ def as_tokenizers(by_column: Mapping[str, Any]) -> dict[str, Tokenizer]:
     """`as_tokenizer` of each. Columns that were given one object share one tokenizer."""
     wrapped = {id(each): as_tokenizer(each) for each in by_column.values()}
     return {name: wrapped[id(each)] for name, each in by_column.items()}
+
+
+def around_backend(backend: Any) -> Tokenizer:
+    """Wraps, without copying it, a `tokenizers.Tokenizer` that neither pads nor truncates."""
+    wrapped = _HuggingFaceTokenizer(backend)
+    wrapped._backend = backend
+    return wrapped
 
 
 def _wrap(tokenizer: Any) -> Tokenizer:
@@ -92,7 +105,31 @@ def _from_transformers(original: Any) -> Tokenizer:
     return wrapped
 
 
-class _HuggingFaceTokenizer(Tokenizer):
+class _CompiledTokenizer(Tokenizer):
+    """A library's encoder, which large blocks reach through the word cache if it allows that."""
+
+    def _encode(self, texts: Text, room: Room) -> Ragged:
+        ids = None
+        if texts.lengths.sum() >= _LEAST_FOR_CACHE and self._cache:
+            ids = through_cache(self._cache, self._encode_words, texts, room)
+        return room.around(self._encode_list(texts.tolist())) if ids is None else ids
+
+    @lazy
+    def _cache(self) -> WordCache | None:
+        return WordCache() if self._is_separable() else None
+
+    @abstractmethod
+    def _encode_list(self, texts: list[str]) -> Ragged: ...
+
+    @abstractmethod
+    def _encode_words(self, words: list[str]) -> Ragged:
+        """The same as `_encode_list`, without the library's price for each text."""
+
+    @abstractmethod
+    def _is_separable(self) -> bool: ...
+
+
+class _HuggingFaceTokenizer(_CompiledTokenizer):
     """A copy of the tokenizer that neither pads nor truncates."""
 
     def __init__(self, original: Any) -> None:
@@ -112,9 +149,20 @@ class _HuggingFaceTokenizer(Tokenizer):
         backend.encode_special_tokens = self._splits_specials
         return backend
 
-    def _encode(self, texts: Text, room: Room) -> Ragged:
-        encodings = self._backend.encode_batch_fast(texts.tolist(), add_special_tokens=False)
-        return room.around(ids_from_lists([encoding.ids for encoding in encodings]))
+    def _encode_list(self, texts: list[str]) -> Ragged:
+        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        return ids_from_lists([encoding.ids for encoding in encodings])
+
+    def _encode_words(self, words: list[str]) -> Ragged:
+        groups = [words[at : at + _WORDS_A_TEXT] for at in range(0, len(words), _WORDS_A_TEXT)]
+        encoded = self._backend.encode_batch(groups, is_pretokenized=True, add_special_tokens=False)
+        owners = ids_from_lists([encoding.word_ids for encoding in encoded])
+        numbers = owners.values + np.repeat(np.arange(0, len(words), _WORDS_A_TEXT), owners.lengths)
+        ids = ids_from_lists([encoding.ids for encoding in encoded])
+        return Ragged(ids.values, offsets_of(np.bincount(numbers, minlength=len(words))))
+
+    def _is_separable(self) -> bool:
+        return is_separable(self._backend)
 
     def _decode(self, ids: list[int]) -> str:
         return self._backend.decode(ids)
@@ -147,16 +195,32 @@ class _PythonTokenizer(Tokenizer):
         return {"kind": type(original).__name__, "vocabulary": digest(content)}
 
 
-class _TiktokenTokenizer(Tokenizer):
+class _TiktokenTokenizer(_CompiledTokenizer):
     """The name of a special token in the text is ordinary text."""
 
     def __init__(self, encoding: Any) -> None:
         self._encoding, self.vocab_size = encoding, encoding.n_vocab
-        if "<|endoftext|>" in encoding.special_tokens_set:
+        if _END_OF_TEXT in encoding.special_tokens_set:
             self.eos_id = encoding.eot_token
 
-    def _encode(self, texts: Text, room: Room) -> Ragged:
-        return room.around(ids_from_lists(list(map(self._encoding.encode_ordinary, texts))))
+    def _encode_list(self, texts: list[str]) -> Ragged:
+        return ids_from_lists(list(map(self._encoding.encode_ordinary, texts)))
+
+    def _encode_words(self, words: list[str]) -> Ragged:
+        # The text between two special tokens is encoded by itself.
+        text = _END_OF_TEXT.join([*words, ""])
+        if _END_OF_TEXT not in self._encoding.special_tokens_set or text.count(_END_OF_TEXT) > len(
+            words
+        ):
+            return self._encode_list(words)
+        joined = self._encoding.encode(text, allowed_special={_END_OF_TEXT}, disallowed_special=())
+        ids = np.array(joined, np.int32)
+        ends = np.flatnonzero(ids == self._encoding.eot_token)
+        lengths = np.diff(ends, prepend=-1) - 1
+        return Ragged.from_spans(ids, ends - lengths, lengths)
+
+    def _is_separable(self) -> bool:
+        return splits_before_spaces(self._encoding._pat_str)
 
     def _decode(self, ids: list[int]) -> str:
         return self._encoding.decode(ids)
