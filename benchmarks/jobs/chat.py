@@ -8,11 +8,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import FIRST, LATER, Input, Job, Result, Run, Sequences, from_lists
-from benchmarks.inputs import PAIRS
+from benchmarks.harness import FIRST, LATER, Job, Result, Run, Sequences, from_lists
+from benchmarks.inputs import CHAT_TOKENIZER, PAIRS
 from benchmarks.recipes import import_ours, write_conversations
 
-CHAT_TOKENIZER = Input("chat-tokenizer", "the tokenizer.json in a saved chat model's folder")
 _CHATS_A_CALL = 1000
 
 job = Job("chat", "Conversations to ids", "MB/s", [PAIRS, CHAT_TOKENIZER])

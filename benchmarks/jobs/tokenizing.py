@@ -1,4 +1,4 @@
-"""SentencePiece and WordPiece alone: texts in a list, ids out, and how many texts' ids differ."""
+"""Tokenizers alone: texts in a list, ids out, and how many texts' ids differ."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.harness import FIRST, LATER, Input, Job, Result, Run, Sequences, from_lists
-from benchmarks.inputs import DOCUMENTS, PAIRS, SPM_MODEL
+from benchmarks.inputs import CHAT_TOKENIZER, DOCUMENTS, PAIRS, SPM_MODEL
 
 SPM_JSON = Input("spm-json", "the tokenizer.json that Hugging Face has for the SentencePiece model")
 BERT_VOCAB = Input("bert-vocab", "BERT's vocab.txt; it is taken as uncased if it lacks 'A'")
@@ -35,6 +35,15 @@ def _our_wordpiece(run: Run) -> Any:
     lowercase = _is_uncased(run)
     run.start()
     return _ours(WordPieceTokenizer(run.path(BERT_VOCAB), lowercase=lowercase))
+
+
+def _our_byte_level(run: Run) -> Any:
+    from tokenizers import Tokenizer
+
+    from pipeline import as_tokenizer
+
+    run.start()
+    return _ours(as_tokenizer(Tokenizer.from_file(run.path(CHAT_TOKENIZER))))
 
 
 def _ours(tokenizer: Any) -> Any:
@@ -64,8 +73,17 @@ def _hugging_face(run: Run) -> Any:
 
     lowercase = _is_uncased(run)
     run.start()
-    tokenizer = BertWordPieceTokenizer(run.path(BERT_VOCAB), lowercase=lowercase)._tokenizer
+    return _theirs(BertWordPieceTokenizer(run.path(BERT_VOCAB), lowercase=lowercase)._tokenizer)
 
+
+def _hugging_face_byte_level(run: Run) -> Any:
+    from tokenizers import Tokenizer
+
+    run.start()
+    return _theirs(Tokenizer.from_file(run.path(CHAT_TOKENIZER)))
+
+
+def _theirs(tokenizer: Any) -> Any:
     def encode_batch(texts: list[str]) -> list[list[int]]:
         # Its encodings are large, and it is quicker when they do not pile up.
         step = max(1, len(texts) * 2**20 // sum(map(len, texts)))
@@ -189,3 +207,15 @@ _add(
     _our_wordpiece,
     ("Hugging Face", _hugging_face, _NEVER_SLOWER),
 )
+for _name, _title, _corpus in [
+    ("pairs", "sentences", PAIRS),
+    ("documents", "documents", DOCUMENTS),
+]:
+    _add(
+        f"byte-level-{_name}",
+        f"A Hugging Face tokenizer through the word cache, {_title}",
+        [_corpus, CHAT_TOKENIZER],
+        _in_one_call,
+        _our_byte_level,
+        ("Hugging Face", _hugging_face_byte_level, {FIRST: 1, LATER: 1}),
+    )

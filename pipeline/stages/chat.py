@@ -40,5 +40,5 @@ class TokenizeChat(WeightedIds):
                 chats.append(self.template.render(messages, own_tools))
             except ConversationError as error:
                 raise self.bad_row(table, row, str(error)) from error
-        ids, weights = self.template.encode(chats)
+        ids, weights = self.template.encoder.encode(chats)
         return self.replaced(table, ids, weights), {f"tokens/{IDS}": len(weights)}

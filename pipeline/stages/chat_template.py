@@ -1,16 +1,13 @@
-"""Renders a conversation with a Hugging Face chat template, and weights its ids."""
+"""Renders a conversation with a Hugging Face chat template, and finds the turns in it."""
 
 from __future__ import annotations
 
 import json
-from bisect import bisect_left, bisect_right
-from collections.abc import Mapping, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from functools import cached_property, partial
+from typing import Any
 
-import numpy as np
-
-from pipeline.columns import Ragged
+from pipeline.stages.chat_ids import Chat, ChatEncoder
 from pipeline.stages.chat_messages import (
     ConversationError,
     Message,
@@ -18,14 +15,8 @@ from pipeline.stages.chat_messages import (
     checked_messages,
     checked_tools,
 )
-from pipeline.stages.chat_turns import Span, TurnFinder, unmarked, with_generation_marks
+from pipeline.stages.chat_turns import TurnFinder, unmarked, with_generation_marks
 from pipeline.tokenizers.files import digest
-from pipeline.tokenizers.rows import ids_from_lists
-
-
-class Chat(NamedTuple):
-    text: str
-    turns: list[Span]  # What the model is to learn.
 
 
 class ChatTemplate:
@@ -86,17 +77,9 @@ class ChatTemplate:
             turns = self._turns.find(text, messages, spoken, render)
         return Chat(text, [turn for turn, wanted in zip(turns, learned, strict=True) if wanted])
 
-    def encode(self, chats: Sequence[Chat]) -> tuple[Ragged, np.ndarray]:
-        """The ids, and a weight for each: 1 if any of its characters is in a turn."""
-        # The template has written the special tokens already.
-        encodings = self._backend.encode_batch([c.text for c in chats], add_special_tokens=False)
-        ids = ids_from_lists([encoding.ids for encoding in encodings])
-        weights = np.zeros(len(ids.values), np.float32)
-        for chat, encoding, base in zip(chats, encodings, ids.starts.tolist(), strict=True):
-            for turn in chat.turns:
-                first, last = _tokens_in(encoding, turn)
-                weights[base + first : base + last] = 1
-        return ids, weights
+    @cached_property
+    def encoder(self) -> ChatEncoder:
+        return ChatEncoder(self._backend)
 
     def _apply(
         self, template: str, tools: Any, messages: list[Message], prompt: bool = False
@@ -114,11 +97,3 @@ class ChatTemplate:
             raise
         except Exception as error:  # A template is a program, and fails in any way it likes.
             raise ConversationError(f"the chat template fails on it: {error}") from error
-
-
-def _tokens_in(encoding: Any, turn: Span) -> tuple[int, int]:
-    """The first token that ends after the turn's start, and the first that lies beyond the turn."""
-    # Two searches cost less than making a tuple for every token, as `encoding.offsets` does.
-    tokens, span_of = range(len(encoding)), encoding.token_to_chars
-    last = bisect_left(tokens, (turn[1],), key=span_of)
-    return bisect_right(tokens, turn[0], hi=last, key=lambda token: span_of(token)[1]), last

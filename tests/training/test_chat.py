@@ -8,8 +8,10 @@ import pytest
 from helpers import assert_resumes_everywhere, everything
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizing.awkward_text import texts
 
 import pipeline
+from pipeline.stages.chat_ids import Chat
 from pipeline.stages.chat_messages import ConversationError
 from pipeline.stages.chat_template import ChatTemplate
 from pipeline.stages.chat_turns import TurnFinder
@@ -146,6 +148,29 @@ def test_one_rendering_finds_the_turns_that_two_do(tokenizer, template, turns, l
     quickly = rendered()
     with mock.patch.object(TurnFinder, "_framed_answers", return_value={}):
         assert quickly == rendered()
+
+
+@given(st.lists(st.tuples(texts, st.lists(st.integers(0, 30), max_size=6)), min_size=1, max_size=3))
+def test_spelling_weights_the_ids_that_offsets_do(tokenizer, drawn):
+    rendered = []
+    for text, places in drawn:
+        text += "<|im_end|>"
+        places = sorted(min(place, len(text)) for place in places)
+        rendered.append(Chat(text, list(zip(places[::2], places[1::2], strict=False))))
+    encoder = chat_template(tokenizer, None).encoder
+    assert encoder._by_spelling([Chat("Grüße 🙂\n<|im_end|>", [(1, 7)])])
+    with mock.patch("pipeline.tokenizers.foreign._LEAST_FOR_CACHE", 0):
+        ids, weights = encoder.encode(rendered * 3)
+    with mock.patch.object(encoder, "_spellings", None):
+        expected_ids, expected_weights = encoder.encode(rendered * 3)
+    assert (ids.tolist(), weights.tolist()) == (expected_ids.tolist(), expected_weights.tolist())
+
+
+def test_text_that_a_normaliser_changes_is_weighted_by_offsets(tokenizer):
+    composing = copy.deepcopy(tokenizer)
+    composing.backend_tokenizer.normalizer = pytest.importorskip("tokenizers.normalizers").NFC()
+    chat = [user("e\u0301" * 9), assistant("cafe\u0301"), user("?")]
+    assert learned(composing, chat) == ["caf\xe9<|im_end|>"]
 
 
 def test_a_template_that_rewrites_earlier_turns(tokenizer):
