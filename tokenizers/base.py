@@ -38,6 +38,8 @@ class Tokenizer(ABC):
     thread_safe = True
     #: The plain function that does the encoding, if one does.
     function: Callable[[str], Any] | None = None
+    #: Raised when a fix changes the ids, so that only this tokenizer's snapshots are rebuilt.
+    revision = 0
     #: Lingvo's parameters for `strings_to_ids`.
     append_eos = True
     pad_to_max_length = True

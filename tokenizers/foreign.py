@@ -4,30 +4,16 @@ from __future__ import annotations
 
 import copy
 import json
-from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from pipeline.columns import Ragged, Text
-from pipeline.columns.spans import offsets_of
 from pipeline.tokenizers.base import Tokenizer
-from pipeline.tokenizers.cache import WordCache
+from pipeline.tokenizers.compiled import HuggingFaceTokenizer, TiktokenTokenizer
 from pipeline.tokenizers.files import digest
-from pipeline.tokenizers.foreign_words import is_separable, splits_before_spaces, through_cache
-from pipeline.tokenizers.lazy import lazy
 from pipeline.tokenizers.rows import Room, ids_from_lists
-
-_LEAST_FOR_CACHE, _WORDS_A_TEXT = 1 << 16, 256
-_END_OF_TEXT = "<|endoftext|>"
-# A bare Hugging Face tokenizer does not say what its special tokens are for, but their names do.
-_USUAL_NAMES = {
-    "pad_id": ("<pad>", "[PAD]", "<|pad|>"),
-    "bos_id": ("<s>", "<bos>", "[CLS]", "[BOS]", "<|begin_of_text|>", "<|startoftext|>"),
-    "eos_id": ("</s>", "<eos>", "[SEP]", "[EOS]", "<|end_of_text|>", "<|endoftext|>"),
-    "unk_id": ("<unk>", "[UNK]"),
-}
 
 
 def as_tokenizer(
@@ -57,13 +43,6 @@ def as_tokenizers(by_column: Mapping[str, Any]) -> dict[str, Tokenizer]:
     return {name: wrapped[id(each)] for name, each in by_column.items()}
 
 
-def around_backend(backend: Any) -> Tokenizer:
-    """Wraps, without copying it, a `tokenizers.Tokenizer` that neither pads nor truncates."""
-    wrapped = _HuggingFaceTokenizer(backend)
-    wrapped._backend = backend
-    return wrapped
-
-
 def _wrap(tokenizer: Any) -> Tokenizer:
     if isinstance(tokenizer, Tokenizer):
         return tokenizer
@@ -74,9 +53,9 @@ def _wrap(tokenizer: Any) -> Tokenizer:
         return _from_transformers(tokenizer)
     if "tokenizers" in libraries and hasattr(tokenizer, "to_str"):
         # The ready-made classes, such as BertWordPieceTokenizer, hold the real tokenizer.
-        return _HuggingFaceTokenizer(getattr(tokenizer, "_tokenizer", tokenizer))
+        return HuggingFaceTokenizer(getattr(tokenizer, "_tokenizer", tokenizer))
     if "tiktoken" in libraries:
-        return _TiktokenTokenizer(tokenizer)
+        return TiktokenTokenizer(tokenizer)
     if "sentencepiece" in libraries:
         from pipeline.tokenizers.sentencepiece import SentencePieceTokenizer
 
@@ -97,79 +76,12 @@ def _wrap(tokenizer: Any) -> Tokenizer:
 
 def _from_transformers(original: Any) -> Tokenizer:
     backend = getattr(original, "backend_tokenizer", None)
-    wrapped = _PythonTokenizer(original) if backend is None else _HuggingFaceTokenizer(backend)
+    wrapped = _PythonTokenizer(original) if backend is None else HuggingFaceTokenizer(backend)
     wrapped.pad_id, wrapped.unk_id = original.pad_token_id, original.unk_token_id
     bos, eos = original.bos_token_id, original.eos_token_id
     wrapped.bos_id = original.cls_token_id if bos is None else bos
     wrapped.eos_id = original.sep_token_id if eos is None else eos
     return wrapped
-
-
-class _CompiledTokenizer(Tokenizer):
-    """A library's encoder, which large blocks reach through the word cache if it allows that."""
-
-    def _encode(self, texts: Text, room: Room) -> Ragged:
-        ids = None
-        if texts.lengths.sum() >= _LEAST_FOR_CACHE and self._cache:
-            ids = through_cache(self._cache, self._encode_words, texts, room)
-        return room.around(self._encode_list(texts.tolist())) if ids is None else ids
-
-    @lazy
-    def _cache(self) -> WordCache | None:
-        return WordCache() if self._is_separable() else None
-
-    @abstractmethod
-    def _encode_list(self, texts: list[str]) -> Ragged: ...
-
-    @abstractmethod
-    def _encode_words(self, words: list[str]) -> Ragged:
-        """The same as `_encode_list`, without the library's price for each text."""
-
-    @abstractmethod
-    def _is_separable(self) -> bool: ...
-
-
-class _HuggingFaceTokenizer(_CompiledTokenizer):
-    """A copy of the tokenizer that neither pads nor truncates."""
-
-    def __init__(self, original: Any) -> None:
-        self._kind, self._json = type(original), original.to_str()
-        self._splits_specials = original.encode_special_tokens
-        self.vocab_size = original.get_vocab_size()
-        added = original.get_added_tokens_decoder()
-        specials = {token.content: id for id, token in added.items() if token.special}
-        for role, names in _USUAL_NAMES.items():
-            setattr(self, role, next((specials[name] for name in names if name in specials), None))
-
-    @lazy
-    def _backend(self) -> Any:
-        backend = self._kind.from_str(self._json)
-        backend.no_padding()
-        backend.no_truncation()
-        backend.encode_special_tokens = self._splits_specials
-        return backend
-
-    def _encode_list(self, texts: list[str]) -> Ragged:
-        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
-        return ids_from_lists([encoding.ids for encoding in encodings])
-
-    def _encode_words(self, words: list[str]) -> Ragged:
-        groups = [words[at : at + _WORDS_A_TEXT] for at in range(0, len(words), _WORDS_A_TEXT)]
-        encoded = self._backend.encode_batch(groups, is_pretokenized=True, add_special_tokens=False)
-        owners = ids_from_lists([encoding.word_ids for encoding in encoded])
-        numbers = owners.values + np.repeat(np.arange(0, len(words), _WORDS_A_TEXT), owners.lengths)
-        ids = ids_from_lists([encoding.ids for encoding in encoded])
-        return Ragged(ids.values, offsets_of(np.bincount(numbers, minlength=len(words))))
-
-    def _is_separable(self) -> bool:
-        return is_separable(self._backend)
-
-    def _decode(self, ids: list[int]) -> str:
-        return self._backend.decode(ids)
-
-    def _identity(self) -> dict[str, Any]:
-        content = self._backend.to_str().encode()
-        return {"vocabulary": digest(content), "split_special_tokens": self._splits_specials}
 
 
 class _PythonTokenizer(Tokenizer):
@@ -193,41 +105,6 @@ class _PythonTokenizer(Tokenizer):
         options = {k: v for k, v in original.init_kwargs.items() if isinstance(v, bool | int)}
         content = json.dumps([original.get_vocab(), options], sort_keys=True).encode()
         return {"kind": type(original).__name__, "vocabulary": digest(content)}
-
-
-class _TiktokenTokenizer(_CompiledTokenizer):
-    """The name of a special token in the text is ordinary text."""
-
-    def __init__(self, encoding: Any) -> None:
-        self._encoding, self.vocab_size = encoding, encoding.n_vocab
-        if _END_OF_TEXT in encoding.special_tokens_set:
-            self.eos_id = encoding.eot_token
-
-    def _encode_list(self, texts: list[str]) -> Ragged:
-        return ids_from_lists(list(map(self._encoding.encode_ordinary, texts)))
-
-    def _encode_words(self, words: list[str]) -> Ragged:
-        # The text between two special tokens is encoded by itself.
-        text = _END_OF_TEXT.join([*words, ""])
-        if _END_OF_TEXT not in self._encoding.special_tokens_set or text.count(_END_OF_TEXT) > len(
-            words
-        ):
-            return self._encode_list(words)
-        joined = self._encoding.encode(text, allowed_special={_END_OF_TEXT}, disallowed_special=())
-        ids = np.array(joined, np.int32)
-        ends = np.flatnonzero(ids == self._encoding.eot_token)
-        lengths = np.diff(ends, prepend=-1) - 1
-        return Ragged.from_spans(ids, ends - lengths, lengths)
-
-    def _is_separable(self) -> bool:
-        return splits_before_spaces(self._encoding._pat_str)
-
-    def _decode(self, ids: list[int]) -> str:
-        return self._encoding.decode(ids)
-
-    def _identity(self) -> dict[str, Any]:
-        ranks = sorted(self._encoding._mergeable_ranks.items())
-        return {"vocabulary": digest([self._encoding._pat_str, *map(repr, ranks)])}
 
 
 class _FunctionTokenizer(Tokenizer):

@@ -139,6 +139,8 @@ class Fingerprint:
         elif isinstance(value, Tokenizer) and installed_as(kind.__module__):
             self._note(value.identity(), value.append_eos, value.pad_to_max_length)
             self._add((value.pad_id, value.bos_id, value.eos_id, value.function))
+            if value.revision:
+                self._note(value.revision)
         else:
             self._add_instance(value)
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pipeline.columns import Bytes, Ragged
 from pipeline.stages.chat_turns import Span
-from pipeline.tokenizers.foreign import around_backend
+from pipeline.tokenizers.compiled import HuggingFaceTokenizer
 from pipeline.tokenizers.lists import as_text
 from pipeline.tokenizers.rows import ids_from_lists
 
@@ -26,11 +27,12 @@ class Chat(NamedTuple):
 
 
 class ChatEncoder:
-    """`backend` is a `tokenizers.Tokenizer` that neither pads nor truncates."""
-
     def __init__(self, backend: Any) -> None:
-        self._backend, self._tokenizer = backend, around_backend(backend)
-        self._spellings = _spellings_of(backend)
+        self.tokenizer = HuggingFaceTokenizer(backend, keeps_specials=True)
+
+    @cached_property
+    def _spellings(self) -> Bytes | None:
+        return _spellings_of(self.tokenizer.backend)
 
     def encode(self, chats: Sequence[Chat]) -> tuple[Ragged, np.ndarray]:
         """The ids, and a weight for each: 1 if any of its characters is in a turn."""
@@ -45,7 +47,7 @@ class ChatEncoder:
         if self._spellings is None:
             return None
         texts = as_text([chat.text for chat in chats])
-        ids = self._tokenizer.encode_column(texts)
+        ids = self.tokenizer.encode_column(texts)
         spelled, bases = self._spellings[ids.values], texts.offsets
         borders = spelled.offsets
         if not (
@@ -64,7 +66,8 @@ class ChatEncoder:
 
     def _by_offsets(self, chats: Sequence[Chat]) -> Encoded:
         # The template has written the special tokens already.
-        encodings = self._backend.encode_batch([c.text for c in chats], add_special_tokens=False)
+        texts = [chat.text for chat in chats]
+        encodings = self.tokenizer.backend.encode_batch(texts, add_special_tokens=False)
         ids = ids_from_lists([encoding.ids for encoding in encodings])
         return ids, [
             _tokens_in(encoding, turn, base)

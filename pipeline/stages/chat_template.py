@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from pipeline.stages.chat_ids import Chat, ChatEncoder
@@ -36,18 +36,15 @@ class ChatTemplate:
         # Some tokenizers keep a second template for conversations with tools.
         self._templates = [tokenizer.get_chat_template(template, t) for t in (None, list[Any]())]
         self._marked = list(map(with_generation_marks, self._templates))
-        # A copy, since calling the tokenizer elsewhere sets the original to pad and truncate.
         backend = tokenizer.backend_tokenizer
-        self._backend = type(backend).from_str(backend.to_str())
-        self._backend.no_padding()
-        self._backend.no_truncation()
-        added = (t.content for t in self._backend.get_added_tokens_decoder().values())
+        self.encoder = ChatEncoder(backend)
+        added = (token.content for token in backend.get_added_tokens_decoder().values())
         self._turns = TurnFinder(partial(self._apply, self._templates[0], None), added)
 
     def identity(self) -> dict[str, Any]:
         settings = [self._templates, self._tokenizer.special_tokens_map, self._variables]
         return {
-            "vocabulary": digest(self._backend.to_str().encode()),
+            "vocabulary": self.encoder.tokenizer.vocabulary_digest,
             "template": digest(json.dumps(settings, sort_keys=True, default=str).encode()),
         }
 
@@ -76,10 +73,6 @@ class ChatTemplate:
             text = render(messages)
             turns = self._turns.find(text, messages, spoken, render)
         return Chat(text, [turn for turn, wanted in zip(turns, learned, strict=True) if wanted])
-
-    @cached_property
-    def encoder(self) -> ChatEncoder:
-        return ChatEncoder(self._backend)
 
     def _apply(
         self, template: str, tools: Any, messages: list[Message], prompt: bool = False

@@ -74,6 +74,17 @@ def test_hugging_face_neither_truncates_nor_pads(bert_vocab):
     assert theirs.truncation["max_length"] == 4
 
 
+def test_a_unigram_model_keeps_its_very_scores():
+    transformers = pytest.importorskip("transformers")
+    theirs = transformers.AutoTokenizer.from_pretrained("google-t5/t5-small")
+    rules = [f"{start}{mark * n}" for start in ("", "+") for mark in "-=." for n in range(1, 60)]
+    expected = theirs(rules, add_special_tokens=False)["input_ids"]
+    ours = as_tokenizer(theirs)
+    for each in (ours, pickle.loads(pickle.dumps(ours))):
+        assert each.encode_batch(rules).tolist() == expected
+        assert each.backend.to_str() == theirs.backend_tokenizer.to_str()
+
+
 def test_transformers(bert_vocab):
     transformers = pytest.importorskip("transformers")
     bert = transformers.BertTokenizer.from_pretrained(bert_vocab.parent)

@@ -10,7 +10,7 @@ from tokenizing.awkward_text import texts
 
 from pipeline import as_tokenizer
 from pipeline.columns import Text
-from pipeline.tokenizers import foreign, foreign_words
+from pipeline.tokenizers import compiled, foreign_words
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD, _TAIL = r"[^\r\n\p{L}\p{N}]?", r"|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -30,8 +30,8 @@ blocks = st.lists(st.lists(st.sampled_from(_PARTS)).map("".join) | texts, min_si
 
 def check(ours, encode, block):
     with (
-        mock.patch.object(foreign, "_LEAST_FOR_CACHE", 0),
-        mock.patch.object(foreign, "_WORDS_A_TEXT", 3),
+        mock.patch.object(compiled, "_LEAST_FOR_CACHE", 0),
+        mock.patch.object(compiled, "_WORDS_A_TEXT", 3),
         mock.patch.object(foreign_words, "_MOST_NEW", 1),
     ):
         ids = ours.encode_column(Text.from_rows(block), eos=True)

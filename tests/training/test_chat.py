@@ -159,7 +159,7 @@ def test_spelling_weights_the_ids_that_offsets_do(tokenizer, drawn):
         rendered.append(Chat(text, list(zip(places[::2], places[1::2], strict=False))))
     encoder = chat_template(tokenizer, None).encoder
     assert encoder._by_spelling([Chat("Grüße 🙂\n<|im_end|>", [(1, 7)])])
-    with mock.patch("pipeline.tokenizers.foreign._LEAST_FOR_CACHE", 0):
+    with mock.patch("pipeline.tokenizers.compiled._LEAST_FOR_CACHE", 0):
         ids, weights = encoder.encode(rendered * 3)
     with mock.patch.object(encoder, "_spellings", None):
         expected_ids, expected_weights = encoder.encode(rendered * 3)
