@@ -55,9 +55,9 @@ class _CompiledTokenizer(Tokenizer):
 class HuggingFaceTokenizer(_CompiledTokenizer):
     """A copy of the tokenizer that neither pads nor truncates."""
 
-    def __init__(self, original: Any, *, keeps_specials: bool = False) -> None:
+    def __init__(self, original: Any, splits_specials: bool) -> None:
         self._kind, self._json = type(original), original.to_str()
-        self._splits_specials = original.encode_special_tokens and not keeps_specials
+        self._splits_specials = bool(splits_specials)
         self._is_unigram = type(original.model).__name__ == "Unigram"
         self.revision = int(self._is_unigram)
         self.vocab_size = original.get_vocab_size()

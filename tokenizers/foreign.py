@@ -53,7 +53,8 @@ def _wrap(tokenizer: Any) -> Tokenizer:
         return _from_transformers(tokenizer)
     if "tokenizers" in libraries and hasattr(tokenizer, "to_str"):
         # The ready-made classes, such as BertWordPieceTokenizer, hold the real tokenizer.
-        return HuggingFaceTokenizer(getattr(tokenizer, "_tokenizer", tokenizer))
+        backend = getattr(tokenizer, "_tokenizer", tokenizer)
+        return HuggingFaceTokenizer(backend, backend.encode_special_tokens)
     if "tiktoken" in libraries:
         return TiktokenTokenizer(tokenizer)
     if "sentencepiece" in libraries:
@@ -75,8 +76,11 @@ def _wrap(tokenizer: Any) -> Tokenizer:
 
 
 def _from_transformers(original: Any) -> Tokenizer:
-    backend = getattr(original, "backend_tokenizer", None)
-    wrapped = _PythonTokenizer(original) if backend is None else HuggingFaceTokenizer(backend)
+    wrapped: Tokenizer
+    if (backend := getattr(original, "backend_tokenizer", None)) is None:
+        wrapped = _PythonTokenizer(original)
+    else:  # The backend's own flag only tells what the last call asked for.
+        wrapped = HuggingFaceTokenizer(backend, original.split_special_tokens)
     wrapped.pad_id, wrapped.unk_id = original.pad_token_id, original.unk_token_id
     bos, eos = original.bos_token_id, original.eos_token_id
     wrapped.bos_id = original.cls_token_id if bos is None else bos

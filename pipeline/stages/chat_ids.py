@@ -28,7 +28,7 @@ class Chat(NamedTuple):
 
 class ChatEncoder:
     def __init__(self, backend: Any) -> None:
-        self.tokenizer = HuggingFaceTokenizer(backend, keeps_specials=True)
+        self.tokenizer = HuggingFaceTokenizer(backend, splits_specials=False)
 
     @cached_property
     def _spellings(self) -> Bytes | None:

@@ -85,6 +85,16 @@ def test_a_unigram_model_keeps_its_very_scores():
         assert each.backend.to_str() == theirs.backend_tokenizer.to_str()
 
 
+@pytest.mark.parametrize("splits", [False, True])
+def test_special_tokens_are_split_as_a_plain_call_would(bert_vocab, splits):
+    theirs = pytest.importorskip("transformers").BertTokenizer.from_pretrained(bert_vocab.parent)
+    theirs.split_special_tokens = splits
+    theirs("an earlier call", split_special_tokens=not splits)
+    ids = as_tokenizer(theirs).encode("a [SEP]").tolist()
+    assert ids == theirs("a [SEP]", add_special_tokens=False)["input_ids"]
+    assert (theirs.sep_token_id in ids) is not splits
+
+
 def test_transformers(bert_vocab):
     transformers = pytest.importorskip("transformers")
     bert = transformers.BertTokenizer.from_pretrained(bert_vocab.parent)
