@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import threading
-from collections import deque
 from collections.abc import Callable
+from queue import Empty, SimpleQueue
+from time import perf_counter
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -52,13 +53,15 @@ class Task(Generic[U]):
 
 
 class Pool:
-    """A queue of tasks, and up to `size` threads that are started as tasks arrive."""
+    """A queue of tasks, and up to `size` threads that are started as tasks arrive.
+
+    It takes no lock, since the garbage collector may `close` it in the midst of any other call.
+    """
 
     def __init__(self, size: int) -> None:
         self._size, self._closed = size, False
-        self._queue = deque[Task[Any]]()
+        self._queue: SimpleQueue[Task[Any] | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
-        self._changed = threading.Condition(threading.Lock())
 
     @property
     def is_staffed(self) -> bool:
@@ -66,35 +69,41 @@ class Pool:
 
     def submit(self, task: Task[Any], *, hire: bool = True) -> None:
         """Without `hire`, the task may lie there until somebody calls `run_one`."""
-        with self._changed:
-            if self._closed:
-                raise Stopped
-            self._queue.append(task)
-            self._changed.notify()
-            if hire and len(self._threads) < self._size:
-                self._threads.append(start_thread(self._serve))
+        self._queue.put(task)
+        if self._closed:  # The task may lie behind the end.
+            raise Stopped
+        if hire and len(self._threads) < self._size:
+            self._threads.append(start_thread(self._serve))
 
     def run_one(self, *, wait: bool = False) -> bool:
         """Runs the next task in this thread. False if there is none."""
-        with self._changed:
-            while wait and not (self._queue or self._closed):
-                self._changed.wait()
-            if not self._queue:
-                return False
-            task = self._queue.popleft()
+        try:
+            task = self._queue.get(wait)
+        except Empty:
+            return False
+        if task is None:
+            self._queue.put(None)  # For the next thread.
+            return False
         task.run()
         return True
 
-    def close(self) -> list[threading.Thread]:
-        """The threads, which end once the queue is empty."""
-        with self._changed:
-            self._closed = True
-            self._changed.notify_all()
-            return self._threads
+    def close(self) -> None:
+        """Lets the threads end once the queue is empty."""
+        self._closed = True
+        self._queue.put(None)
+
+    def join(self, deadline: float | None = None) -> None:
+        for thread in self._threads:
+            join_thread(thread, deadline)
 
     def _serve(self) -> None:
         while self.run_one(wait=True):
             pass
+
+
+def join_thread(thread: threading.Thread, deadline: float | None) -> None:
+    if thread is not threading.current_thread():
+        thread.join(None if deadline is None else max(0, deadline - perf_counter()))
 
 
 def start_thread(target: Callable[[], None]) -> threading.Thread:

@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 from time import perf_counter
 from typing import TypeVar
 
-from pipeline.engine.pool import Pool, Stopped, Task, prime_heap, start_thread
+from pipeline.engine.pool import Pool, Stopped, Task, join_thread, prime_heap, start_thread
 from pipeline.tokenizers.threads import default_threads
 
 T = TypeVar("T")
@@ -54,12 +54,13 @@ class Workers:
         with self._changed:
             self._stopped = True
             self._changed.notify_all()
-            pools = [self._shared, *self._own_pools.values()]
-            threads = [*self._producers, *(thread for pool in pools for thread in pool.close())]
-        deadline = perf_counter() + _JOIN_SECONDS
-        for thread in threads:
-            if thread is not threading.current_thread():
-                thread.join(max(0, deadline - perf_counter()))
+        pools, deadline = [self._shared, *self._own_pools.values()], perf_counter() + _JOIN_SECONDS
+        for pool in pools:
+            pool.close()
+        for thread in self._producers:  # First, since they start the pools' threads.
+            join_thread(thread, deadline)
+        for pool in pools:
+            pool.join(deadline)
 
     @contextmanager
     def timed(self, label: str | None) -> Iterator[None]:
