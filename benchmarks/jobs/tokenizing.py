@@ -14,7 +14,7 @@ from benchmarks.inputs import CHAT_TOKENIZER, DOCUMENTS, PAIRS, SPM_MODEL
 
 SPM_JSON = Input("spm-json", "the tokenizer.json that Hugging Face has for the SentencePiece model")
 BERT_VOCAB = Input("bert-vocab", "BERT's vocab.txt; it is taken as uncased if it lacks 'A'")
-_ONE_AT_A_TIME = 20_000
+_ONE_AT_A_TIME, _LONG_ROW = 20_000, 86_000
 
 #: Sets a tokenizer up. Gives its ways to encode a list and one text, and to read the list's ids.
 Loader = Callable[[Run], tuple[Callable, Callable, Callable[[Any], Sequences]]]
@@ -124,6 +124,13 @@ def _in_one_call(corpus: Input, load: Loader, run: Run) -> Result:
     return run.passes(lambda: [encode_batch(texts)], megabytes, tokens=lambda ids: [read(ids)])
 
 
+def _in_long_rows(corpus: Input, load: Loader, run: Run) -> Result:
+    text = " ".join(_texts(run, corpus))
+    rows = [text[start : start + _LONG_ROW] for start in range(0, len(text), _LONG_ROW)]
+    encode_batch, _, read = load(run)
+    return run.passes(lambda: [encode_batch(rows)], run.megabytes(corpus), lambda ids: [read(ids)])
+
+
 def _one_at_a_time(corpus: Input, load: Loader, run: Run) -> Result:
     texts = _texts(run, corpus)[:_ONE_AT_A_TIME]
     megabytes = len("\n".join(texts).encode()) / 1e6
@@ -170,6 +177,14 @@ _add(
     "SentencePiece alone, documents",
     [DOCUMENTS, SPM_MODEL],
     _in_one_call,
+    _our_sentencepiece,
+    ("sentencepiece", _sentencepiece, _NEVER_SLOWER),
+)
+_add(
+    "sentencepiece-long-rows",
+    "SentencePiece alone, rows of 86,000 characters",
+    [DOCUMENTS, SPM_MODEL],
+    _in_long_rows,
     _our_sentencepiece,
     ("sentencepiece", _sentencepiece, _NEVER_SLOWER),
 )
