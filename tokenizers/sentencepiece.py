@@ -120,12 +120,10 @@ class SentencePieceTokenizer(Tokenizer):
         if self._bytes_listed < math.inf:
             self._bytes_listed += size
             expected = max(size, self._bytes_listed / 4)
-            if not (
-                spm_choice.may_break_even(expected)
-                and expected
-                >= spm_choice.break_even(size / len(texts), self._model.kind == UNIGRAM)
-                and spm_choice.words_recur(texts, size)
-            ):
+            if not spm_choice.may_break_even(expected):
+                return False
+            needed = spm_choice.break_even(size / len(texts), self._model.kind == UNIGRAM)
+            if expected < needed or not spm_choice.words_recur(texts, size):
                 return False
             self._bytes_listed = math.inf
         return self._words is not None

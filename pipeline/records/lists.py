@@ -47,13 +47,13 @@ class Entries(NamedTuple):
             found = items_at(keys.buffer, f"S{length}")[keys.starts[alike]]
             # A writer mostly keeps to one order, and then the first record speaks for all.
             first = found[: max(1, alike.searchsorted(in_first_record))]
-            if found.tobytes() != first.tobytes() * (len(found) // max(1, len(first))):
-                first = found
+            times = len(found) // max(1, len(first))
+            if found.tobytes() != first.tobytes() * times:
+                first, times = found, 1
             table = np.array(wanted, found.dtype)
             nearest = table[:-1].searchsorted(first) if len(wanted) > 1 else 0
             matched = np.array([known[name] for name in wanted])[nearest]
-            own = np.where(table[nearest] == first, matched, -1)
-            numbers[alike] = np.tile(own, len(found) // max(1, len(first)))
+            numbers[alike] = np.tile(np.where(table[nearest] == first, matched, -1), times)
         return numbers
 
     def slots(self, numbers: np.ndarray, names: int, rows: int) -> tuple[Fields, np.ndarray]:

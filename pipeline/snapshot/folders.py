@@ -16,7 +16,7 @@ from pipeline.engine.pool import Pool, Task
 from pipeline.snapshot.options import pinned
 from pipeline.sources.files import PathLike, filesystem, is_url
 
-_SYNC_BYTES = 1 << 20
+_SYNC_BYTES, _SYNC_SHARE = 1 << 20, 1 / 8  # A large file is synced ever more rarely.
 
 # The bytes between each start and its stop. It may run on any thread.
 ReadRanges = Callable[[list[int], list[int]], list[bytes]]
@@ -149,7 +149,8 @@ class NewFile:
             while rest:
                 rest = rest[self._file.write(rest) :]
             self.size += len(data)
-            if self.size - self._synced >= _SYNC_BYTES and (not self._sync or self._sync.done):
+            is_due = self.size - self._synced >= max(_SYNC_BYTES, _SYNC_SHARE * self._synced)
+            if is_due and (not self._sync or self._sync.done):
                 self._check_sync()
                 # A thread waits for the disk meanwhile, which leaves little for `finish`.
                 self._sync, self._synced = Task(partial(os.fsync, self._file.fileno())), self.size
@@ -160,8 +161,8 @@ class NewFile:
             self._sync.result()
 
     def _stop_syncing(self) -> None:
-        for thread in self._syncer.close():
-            thread.join()
+        self._syncer.close()
+        self._syncer.join()
 
     def finish(self, durable: bool = True) -> None:
         with explaining_full_disk(self.path), self._file:
