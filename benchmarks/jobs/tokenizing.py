@@ -228,7 +228,7 @@ for _name, _title, _corpus in [
 ]:
     _add(
         f"byte-level-{_name}",
-        f"A Hugging Face tokenizer through the word cache, {_title}",
+        f"Byte-level BPE alone, {_title}",
         [_corpus, CHAT_TOKENIZER],
         _in_one_call,
         _our_byte_level,
