@@ -24,6 +24,10 @@ _MOST_PROBES = 32
 _MULTIPLIERS = scramble(np.arange(LONGEST_KEY // 8)) | np.uint64(1)
 
 
+class TooManyNewWords(Exception):
+    """A `WordEncoder` raises it to give a block up. The cache stays as it was."""
+
+
 class _Misses(NamedTuple):
     """Words that a table lacks. Word `places[i]` of the block is the same as `new[groups[i]]`."""
 

@@ -15,7 +15,7 @@ from pipeline.tokenizers.cache import WordCache
 from pipeline.tokenizers.files import digest
 from pipeline.tokenizers.foreign_words import is_separable, splits_before_spaces, through_cache
 from pipeline.tokenizers.lazy import lazy
-from pipeline.tokenizers.rows import Room, ids_from_lists
+from pipeline.tokenizers.rows import Room, ids_from_lists, spans_ended_by
 
 _LEAST_FOR_CACHE, _WORDS_A_TEXT = 1 << 16, 256
 _END_OF_TEXT = "<|endoftext|>"
@@ -131,11 +131,10 @@ class TiktokenTokenizer(_CompiledTokenizer):
         text = _END_OF_TEXT.join([*words, ""])
         joined = self._encoding.encode(text, allowed_special={_END_OF_TEXT}, disallowed_special=())
         ids = np.array(joined, np.int32)
-        ends = np.flatnonzero(ids == self._encoding.eot_token)
-        if len(ends) > len(words):  # A word holds that token's name.
+        rows = Ragged.from_spans(ids, *spans_ended_by(ids, self._encoding.eot_token))
+        if len(rows) > len(words):  # A word holds that token's name.
             return self._encode_list(words)
-        lengths = np.diff(ends, prepend=-1) - 1
-        return Ragged.from_spans(ids, ends - lengths, lengths)
+        return rows
 
     def _is_separable(self) -> bool:
         return splits_before_spaces(self._encoding._pat_str)

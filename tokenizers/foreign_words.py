@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.columns import Bytes, Ragged, Text
-from pipeline.tokenizers.cache import WordCache
+from pipeline.tokenizers.cache import TooManyNewWords, WordCache
 from pipeline.tokenizers.rows import Room, cut_rows, spaced
 from pipeline.tokenizers.words import LONGEST_KEY, Words
 
@@ -90,10 +90,6 @@ def _stays_in_its_word(token: Any, normalizes: bool) -> bool:
     return not (token.rstrip or may_gain_spaces or re.search(r"\s", content))
 
 
-class _TooManyNewWords(Exception):
-    pass
-
-
 def through_cache(
     cache: WordCache, encode_words: Callable[[list[str]], Ragged], texts: Text, room: Room
 ) -> Ragged | None:
@@ -102,12 +98,12 @@ def through_cache(
 
     def encode_new(new: Bytes) -> tuple[Ragged, None]:
         if len(new) > _MOST_NEW * len(words.spans):
-            raise _TooManyNewWords
+            raise TooManyNewWords
         return encode_words(Text.from_spans(new.buffer, new.starts, new.lengths).tolist()), None
 
     try:
         return words.join(cache.look_up(words.spans, encode_new)[0], room)[0]
-    except _TooManyNewWords:
+    except TooManyNewWords:
         return None
 
 

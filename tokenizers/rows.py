@@ -65,9 +65,14 @@ def spaced(texts: Bytes, filler: int, gap: int = 1, slack: int = 0) -> Bytes:
 def rows_ended_by(data: bytes, terminator: int) -> Bytes:
     """The rows of `data`, each of which is followed by the terminator."""
     buffer = np.frombuffer(data, np.uint8)
-    ends = np.flatnonzero(buffer == terminator)
+    return Bytes.from_spans(buffer, *spans_ended_by(buffer, terminator))
+
+
+def spans_ended_by(values: np.ndarray, terminator: int) -> tuple[np.ndarray, np.ndarray]:
+    """The start and the length of what lies before each terminator."""
+    ends = np.flatnonzero(values == terminator)
     lengths = np.diff(ends, prepend=-1) - 1
-    return Bytes.from_spans(buffer, ends - lengths, lengths)
+    return ends - lengths, lengths
 
 
 def rows_holding(rows: Ragged, positions: np.ndarray) -> np.ndarray:

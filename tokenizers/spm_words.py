@@ -6,7 +6,7 @@ import numpy as np
 
 from pipeline.columns import Bytes, Ragged, Text
 from pipeline.columns.spans import span_indices
-from pipeline.tokenizers.cache import WordCache
+from pipeline.tokenizers.cache import TooManyNewWords, WordCache
 from pipeline.tokenizers.rows import Room, replace_rows
 from pipeline.tokenizers.spm_library import SpmLibrary
 from pipeline.tokenizers.spm_model import WHITESPACE, SpmModel
@@ -28,10 +28,6 @@ _LOOKUP_COST, _SEARCH_COST = 0.25, {Unigram: 1.6, Bpe: 1.0}
 _MOST_LOSS, _FORGIVEN = 1 << 20, 1 / 32
 
 
-class _TooManyNewWords(Exception):
-    """One block would cost more than the cache may lose."""
-
-
 class SpmWords:
     """Encodes blocks for a model that `is_separable`, and leaves some rows to the library."""
 
@@ -50,7 +46,7 @@ class SpmWords:
         if self._loss < _MOST_LOSS:
             try:
                 return self._through_cache(texts, room, size)
-            except _TooManyNewWords:
+            except TooManyNewWords:
                 self._loss = _MOST_LOSS + _LOOKUP_COST * size
         self._loss -= _FORGIVEN * size
         return self._by_library(texts, room)
@@ -70,7 +66,7 @@ class SpmWords:
             nonlocal loss
             loss += self._search_cost * int(new.lengths.sum())
             if loss > _MOST_LOSS:
-                raise _TooManyNewWords
+                raise TooManyNewWords
             return self._encode_words(new)
 
         word_ids, tolerances = self._cache.look_up(words.spans, encode_new)
