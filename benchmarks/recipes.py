@@ -25,6 +25,11 @@ def import_ours() -> None:
             import_module(module.name)
 
 
+def sentences(run: Run) -> list[str]:
+    """Both sides of every pair, in turn."""
+    return [side for line in run.lines(PAIRS) for side in line.split("\t")]
+
+
 def shuffled_ids(run: Run, path: str | Path) -> Any:
     """Our dataset of tokenized, shuffled pairs."""
     import pipeline
@@ -63,10 +68,9 @@ def batch_tokens(batch: dict[str, Any], columns: Iterable[str] = COLUMNS) -> lis
 
 def write_conversations(run: Run, path: Path) -> None:
     """JSON lines, in which three pairs make the turns of one conversation."""
-    sides = [side for line in run.lines(PAIRS) for side in line.split("\t")]
     turns = [
         {"role": ("user", "assistant")[number % 2], "content": side.strip() or "?"}
-        for number, side in enumerate(sides)
+        for number, side in enumerate(sentences(run))
     ]
     chats = ({"messages": turns[start : start + 6]} for start in range(0, len(turns), 6))
     path.write_text("".join(json.dumps(chat) + "\n" for chat in chats))

@@ -8,6 +8,7 @@ from time import perf_counter
 
 from benchmarks.harness import Job, Result, Run
 from benchmarks.inputs import PAIRS, SPM_MODEL
+from benchmarks.recipes import sentences
 
 _ALPHA, _CALLS, _SIZES = 0.1, 200, {"1 sentence": 1, "32": 32, "1,024": 1024}
 
@@ -15,7 +16,7 @@ job = Job("sentencepiece-sampling", "SentencePiece sampling", "MB/s", [PAIRS, SP
 
 
 def _by_size(run: Run, encode: Callable[[list[str]], object]) -> Result:
-    texts, figures = [side for line in run.lines(PAIRS) for side in line.split("\t")], {}
+    texts, figures = sentences(run), {}
     encode(texts[-1:])  # Set-up is left out.
     for name, size in _SIZES.items():
         calls = [texts[at : at + size] for at in range(0, len(texts), size)][:_CALLS]

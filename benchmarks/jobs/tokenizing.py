@@ -11,6 +11,7 @@ import numpy as np
 
 from benchmarks.harness import FIRST, LATER, Input, Job, Result, Run, Sequences, from_lists
 from benchmarks.inputs import CHAT_TOKENIZER, DOCUMENTS, PAIRS, SPM_MODEL
+from benchmarks.recipes import sentences
 
 SPM_JSON = Input("spm-json", "the tokenizer.json that Hugging Face has for the SentencePiece model")
 BERT_VOCAB = Input("bert-vocab", "BERT's vocab.txt; it is taken as uncased if it lacks 'A'")
@@ -115,7 +116,7 @@ def _is_uncased(run: Run) -> bool:
 def _texts(run: Run, corpus: Input) -> list[str]:
     if corpus is DOCUMENTS:
         return [json.loads(line)["text"] for line in run.lines(corpus)]
-    return [field for line in run.lines(corpus) for field in line.split("\t")]
+    return sentences(run)
 
 
 def _in_one_call(corpus: Input, load: Loader, run: Run) -> Result:
