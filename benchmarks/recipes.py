@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterable
 from importlib import import_module
 from pathlib import Path
-from pkgutil import iter_modules
+from pkgutil import walk_packages
 from typing import Any
 
 from benchmarks.harness import Run, Sequences, from_packed
@@ -21,7 +21,7 @@ def import_ours() -> None:
 
     for name in ("sources", "stages", "tokenizers"):
         package = import_module(f"pipeline.{name}")
-        for module in iter_modules(package.__path__, f"{package.__name__}."):
+        for module in walk_packages(package.__path__, f"{package.__name__}."):
             import_module(module.name)
 
 

@@ -25,21 +25,25 @@ if TYPE_CHECKING:
     from pipeline.lingvo.operators import apply_packing, pack_sequences, pack_single_sequence
     from pipeline.lingvo.text_packed_input import TextPackedInput
     from pipeline.mixing import mix
-    from pipeline.records.description import describe_splits
-    from pipeline.records.features import FixedLenFeature, FixedLenSequenceFeature, VarLenFeature
+    from pipeline.records.proto.features import (
+        FixedLenFeature,
+        FixedLenSequenceFeature,
+        VarLenFeature,
+    )
     from pipeline.records.readers import read_split, read_tfrecord
-    from pipeline.records.splits import write_splits
-    from pipeline.records.video import read_clips, write_video_splits
-    from pipeline.records.writer import write_tfrecord
+    from pipeline.records.splits.description import describe_splits
+    from pipeline.records.splits.video import read_clips, write_video_splits
+    from pipeline.records.splits.writing import write_splits
+    from pipeline.records.tfrecord.writer import write_tfrecord
     from pipeline.snapshot.opening import read_snapshot
-    from pipeline.tokenizers.ascii import AsciiTokenizer
     from pipeline.tokenizers.base import Tokenizer
+    from pipeline.tokenizers.bert.wordpiece import WordPieceTokenizer
     from pipeline.tokenizers.bytes import ByteTokenizer
-    from pipeline.tokenizers.foreign import as_tokenizer
-    from pipeline.tokenizers.sentencepiece import SentencePieceTokenizer
-    from pipeline.tokenizers.vocab_file import VocabFileTokenizer
-    from pipeline.tokenizers.wordpiece import WordPieceTokenizer
-    from pipeline.tokenizers.wpm import WpmTokenizer
+    from pipeline.tokenizers.foreign.wrapping import as_tokenizer
+    from pipeline.tokenizers.lingvo.ascii import AsciiTokenizer
+    from pipeline.tokenizers.lingvo.vocab_file import VocabFileTokenizer
+    from pipeline.tokenizers.lingvo.wpm import WpmTokenizer
+    from pipeline.tokenizers.sentencepiece.tokenizer import SentencePieceTokenizer
     from pipeline.training.converters import (
         huggingface_inputs,
         maxtext_inputs,
@@ -57,21 +61,21 @@ _ON_USE = {
     "lingvo.operators": ["apply_packing", "pack_sequences", "pack_single_sequence"],
     "lingvo.text_packed_input": ["TextPackedInput"],
     "mixing": ["mix"],
-    "records.description": ["describe_splits"],
-    "records.features": ["FixedLenFeature", "FixedLenSequenceFeature", "VarLenFeature"],
+    "records.splits.description": ["describe_splits"],
+    "records.proto.features": ["FixedLenFeature", "FixedLenSequenceFeature", "VarLenFeature"],
     "records.readers": ["read_split", "read_tfrecord"],
-    "records.splits": ["write_splits"],
-    "records.video": ["read_clips", "write_video_splits"],
-    "records.writer": ["write_tfrecord"],
+    "records.splits.writing": ["write_splits"],
+    "records.splits.video": ["read_clips", "write_video_splits"],
+    "records.tfrecord.writer": ["write_tfrecord"],
     "snapshot.opening": ["read_snapshot"],
-    "tokenizers.ascii": ["AsciiTokenizer"],
+    "tokenizers.lingvo.ascii": ["AsciiTokenizer"],
     "tokenizers.base": ["Tokenizer"],
     "tokenizers.bytes": ["ByteTokenizer"],
-    "tokenizers.foreign": ["as_tokenizer"],
-    "tokenizers.sentencepiece": ["SentencePieceTokenizer"],
-    "tokenizers.vocab_file": ["VocabFileTokenizer"],
-    "tokenizers.wordpiece": ["WordPieceTokenizer"],
-    "tokenizers.wpm": ["WpmTokenizer"],
+    "tokenizers.foreign.wrapping": ["as_tokenizer"],
+    "tokenizers.sentencepiece.tokenizer": ["SentencePieceTokenizer"],
+    "tokenizers.lingvo.vocab_file": ["VocabFileTokenizer"],
+    "tokenizers.bert.wordpiece": ["WordPieceTokenizer"],
+    "tokenizers.lingvo.wpm": ["WpmTokenizer"],
     "training.converters": [
         "huggingface_inputs",
         "maxtext_inputs",

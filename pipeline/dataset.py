@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from pipeline.columns.values import Spec
 from pipeline.engine.checks import by_column, optional_whole, whole
 from pipeline.engine.iterator import (
     DatasetIterator,
@@ -19,17 +20,16 @@ from pipeline.engine.iterator import (
 )
 from pipeline.engine.stage import Stage
 from pipeline.engine.threads import Workers
-from pipeline.engine.values import Spec
-from pipeline.sources.files import PathLike
-from pipeline.stages.batch import Batch
-from pipeline.stages.bucket import Bucket
-from pipeline.stages.cut import Cut, Skip, Take
-from pipeline.stages.enumerate import Enumerate
-from pipeline.stages.functions import Filter, Map, MapBlocks
-from pipeline.stages.pack import Pack
-from pipeline.stages.repeat import Repeat
-from pipeline.stages.rowwise import Rename, Select
-from pipeline.stages.shuffle import Reshuffle, Shuffle
+from pipeline.sources.files.finding import PathLike
+from pipeline.stages.order.cut import Cut, Skip, Take
+from pipeline.stages.order.enumerate import Enumerate
+from pipeline.stages.order.repeat import Repeat
+from pipeline.stages.order.shuffle import Reshuffle, Shuffle
+from pipeline.stages.rowwise.base import Rename, Select
+from pipeline.stages.rowwise.functions import Filter, Map, MapBlocks
+from pipeline.stages.shape.batch import Batch
+from pipeline.stages.shape.bucket import Bucket
+from pipeline.stages.shape.pack import Pack
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -147,8 +147,8 @@ class Dataset:
 
     def tokenize(self, tokenizer: Any, *, bos: bool = False, eos: bool = True) -> Dataset:
         """Turns every text column, or those in `{column: tokenizer}`, into int32 ids."""
-        from pipeline.stages.tokenize import Tokenize
-        from pipeline.tokenizers.foreign import as_tokenizer, as_tokenizers
+        from pipeline.stages.rowwise.tokenize import Tokenize
+        from pipeline.tokenizers.foreign.wrapping import as_tokenizer, as_tokenizers
 
         if isinstance(tokenizer, Mapping):
             if not tokenizer:
@@ -168,8 +168,8 @@ class Dataset:
         eos: bool = True,
     ) -> Dataset:
         """Joins two text columns into `ids`, with `loss_weights` of 1 on the completion and EOS."""
-        from pipeline.stages.completion import tokenize_completion
-        from pipeline.tokenizers.foreign import as_tokenizer
+        from pipeline.stages.chat.completion import tokenize_completion
+        from pipeline.tokenizers.foreign.wrapping import as_tokenizer
 
         encoder = as_tokenizer(tokenizer)
         return self._then(
@@ -189,8 +189,8 @@ class Dataset:
         `tokenizer` is one from `transformers`. Its template also gets the column `tools`, if there
         is one, and the `variables`.
         """
-        from pipeline.stages.chat import TokenizeChat
-        from pipeline.stages.chat_template import ChatTemplate
+        from pipeline.stages.chat.stage import TokenizeChat
+        from pipeline.stages.chat.template import ChatTemplate
 
         template = ChatTemplate(tokenizer, chat_template, variables)
         return self._then(TokenizeChat(self._stage, template, column))
@@ -232,7 +232,7 @@ class Dataset:
         part takes the same steps with the same shapes, and the last round is filled with batches
         of padding, or dropped. State saved then resumes on any number of shards.
         """
-        from pipeline.stages.shard import shard_of
+        from pipeline.stages.shard.dealing import shard_of
 
         count, index = whole("num_shards", num_shards), whole("index", index, 0)
         if index >= count:

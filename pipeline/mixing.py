@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from pipeline.dataset import Dataset
 from pipeline.engine.checks import whole
-from pipeline.stages.mix import Mix
+from pipeline.stages.order.mix import Mix
 
 
 def mix(

@@ -6,17 +6,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from pipeline.columns.conversion import as_column
 from pipeline.dataset import Dataset
 from pipeline.engine.checks import by_column, whole
-from pipeline.engine.conversion import as_column
 from pipeline.errors import DataError
 from pipeline.sources.arrays import Arrays
 from pipeline.sources.bad_records import skips_bad
-from pipeline.sources.files import Files, Patterns
-from pipeline.sources.streams import MAX_RECORD_BYTES
+from pipeline.sources.files.finding import Files, Patterns
+from pipeline.sources.files.streams import MAX_RECORD_BYTES
 
 if TYPE_CHECKING:
-    from pipeline.sources.table_head import TableOptions
+    from pipeline.sources.tables.head import TableOptions
 
 Names = Sequence[str] | str | None
 Dtypes = Mapping[str, Any] | None
@@ -35,8 +35,8 @@ def read_text(
     decompressed. With `bad_records="skip"`, records that cannot be read are left out and counted
     in `stats`. A record of more than `max_record_bytes` is always an error.
     """
-    from pipeline.sources.line_format import PlainText
-    from pipeline.sources.lines import read_lines
+    from pipeline.sources.text.line_format import PlainText
+    from pipeline.sources.text.lines import read_lines
 
     reading = _reading(encoding, max_record_bytes, bad_records)
     return Dataset(read_lines(Files.find(files), PlainText(), *reading))
@@ -113,10 +113,10 @@ def read_jsonl(
     anything else. `dtypes` overrides them, as in `{"ids": "int32", "note": object}`; only an
     `object` column may be null or absent. Other options are as in `read_text`.
     """
-    from pipeline.sources.json_types import column_types, sample_records
-    from pipeline.sources.jsonl import JsonLines
-    from pipeline.sources.line_blocks import first_lines
-    from pipeline.sources.lines import read_lines
+    from pipeline.sources.json.lines import JsonLines
+    from pipeline.sources.json.types import column_types, sample_records
+    from pipeline.sources.text.line_blocks import first_lines
+    from pipeline.sources.text.lines import read_lines
 
     encoding, limit, skip = _reading(encoding, max_record_bytes, bad_records)
     found, names, types = Files.find(files), _names(columns), _dtypes(dtypes, objects=True)
@@ -139,8 +139,8 @@ def read_parallel(
 
     Where a column has several files, they pair up in order. Options are as in `read_text`.
     """
-    from pipeline.sources.lines import is_seekable
-    from pipeline.sources.parallel import SeekableParallel, StreamedParallel
+    from pipeline.sources.text.lines import is_seekable
+    from pipeline.sources.text.parallel import SeekableParallel, StreamedParallel
 
     if not isinstance(files, Mapping) or not files:
         raise TypeError("read_parallel needs files by column, as in {'src': 'a.en', 'tgt': 'a.de'}")
@@ -161,7 +161,7 @@ def read_parquet(
     Strings, bytes, numbers and lists of numbers become columns of those, in which a null is a bad
     record. Other types, and columns that `dtypes` makes `object`, hold Python objects.
     """
-    from pipeline.sources.parquet import Parquet
+    from pipeline.sources.arrow.parquet import Parquet
 
     types = _dtypes(dtypes, objects=True)
     return Dataset(Parquet(Files.find(files), _names(columns), types, skips_bad(bad_records)))
@@ -174,8 +174,8 @@ def from_arrow(
 
     Whatever else exports an Arrow stream works too, such as a pandas or Polars data frame.
     """
-    from pipeline.sources.arrow import ArrowTable, table_and_rows
-    from pipeline.sources.arrow_columns import chosen_names
+    from pipeline.sources.arrow.columns import chosen_names
+    from pipeline.sources.arrow.table import ArrowTable, table_and_rows
 
     table, rows = table_and_rows(table)
     types = _dtypes(dtypes, objects=True)
@@ -209,10 +209,10 @@ def _read_table(
     dtypes: Dtypes,
     reading: tuple[str, int, bool],
 ) -> Dataset:
-    from pipeline.sources.delimited import Delimited
-    from pipeline.sources.lines import read_lines
-    from pipeline.sources.table_head import first_head
-    from pipeline.sources.table_layout import layout_of
+    from pipeline.sources.tables.delimited import Delimited
+    from pipeline.sources.tables.head import first_head
+    from pipeline.sources.tables.layout import layout_of
+    from pipeline.sources.text.lines import read_lines
 
     encoding, limit, _ = reading
     might_be_quoted = options.quoted is None and options.header is not False
@@ -234,7 +234,7 @@ def _table_options(
     skip_lines: int,
     extra_fields: bool,
 ) -> "TableOptions":
-    from pipeline.sources.table_head import TableOptions
+    from pipeline.sources.tables.head import TableOptions
 
     for name, value in (("quoted", quoted), ("header", header)):
         if not (value is None or isinstance(value, bool)):

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from pipeline.columns import Ragged
+from pipeline.columns.gather import EXAMPLE_MASK, SEGMENT_IDS, SEGMENT_POS
 from pipeline.columns.spans import offsets_of
-from pipeline.engine.gather import EXAMPLE_MASK, SEGMENT_IDS, SEGMENT_POS
 
 
 def unpack(

@@ -31,13 +31,13 @@ def lingvo_data():
 @pytest.fixture
 def small_windows(monkeypatch):
     """Makes tiny inputs cross the borders of blocks and windows, as large ones do."""
-    for module in ("shuffle", "pack", "bucket"):
+    for module in ("order.shuffle", "shape.pack", "shape.bucket"):
         monkeypatch.setattr(f"pipeline.stages.{module}.WINDOW_ROWS", 7)
-    monkeypatch.setattr("pipeline.stages.pack._ROWS_PER_WINDOW", 2)
-    monkeypatch.setattr("pipeline.stages.bucket._MAX_WAIT_ROWS", 20)
-    monkeypatch.setattr("pipeline.stages.functions._CALLS_PER_BLOCK", 3)
+    monkeypatch.setattr("pipeline.stages.shape.pack._ROWS_PER_WINDOW", 2)
+    monkeypatch.setattr("pipeline.stages.shape.bucket._MAX_WAIT_ROWS", 20)
+    monkeypatch.setattr("pipeline.stages.rowwise.functions._CALLS_PER_BLOCK", 3)
     monkeypatch.setattr("pipeline.sources.arrays.BLOCK_BYTES", 64)
-    monkeypatch.setattr("pipeline.sources.lines.BLOCK_BYTES", 128)
+    monkeypatch.setattr("pipeline.sources.text.lines.BLOCK_BYTES", 128)
 
 
 @pytest.fixture

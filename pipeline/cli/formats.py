@@ -9,9 +9,9 @@ from typing import Any
 import pipeline
 from pipeline.dataset import Dataset
 from pipeline.sources.bad_records import shown
-from pipeline.sources.files import Files
-from pipeline.sources.streams import MAX_RECORD_BYTES, compression_of, open_bytes
-from pipeline.sources.table_head import Head, Row, TableOptions, first_head
+from pipeline.sources.files.finding import Files
+from pipeline.sources.files.streams import MAX_RECORD_BYTES, compression_of, open_bytes
+from pipeline.sources.tables.head import Head, Row, TableOptions, first_head
 
 FORMATS = ("text", "tsv", "csv", "jsonl", "parquet", "parallel", "tfrecord", "snapshot")
 

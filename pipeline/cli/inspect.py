@@ -15,8 +15,8 @@ from pipeline.cli.files import chosen_examples, file_arguments, positive
 from pipeline.cli.inputs import add_input_arguments, chosen_tokenizer, tokenized
 from pipeline.cli.lengths import add_length_argument, round_length, row_lengths
 from pipeline.cli.terminal import listed, note, print_fields, printable
+from pipeline.columns.gather import SEGMENT_IDS
 from pipeline.dataset import Dataset
-from pipeline.engine.gather import SEGMENT_IDS
 
 Lengths = dict[str, np.ndarray]
 

@@ -17,9 +17,9 @@ from pipeline.cli.files import positive
 from pipeline.cli.inputs import add_input_arguments, tokenized_dataset
 from pipeline.cli.lengths import add_length_argument, round_length, row_lengths
 from pipeline.cli.terminal import Progress, listed, note, print_fields, printable
+from pipeline.columns.gather import SEGMENT_IDS
 from pipeline.dataset import Dataset
-from pipeline.engine.gather import SEGMENT_IDS
-from pipeline.stages.overlong import OVERLONG
+from pipeline.stages.shape.overlong import OVERLONG
 
 Batch = dict[str, np.ndarray]
 

@@ -18,14 +18,14 @@ from pipeline.dataset import Dataset
 from pipeline.engine.stage import filtered_counts
 from pipeline.engine.threads import Workers
 from pipeline.errors import DataError
-from pipeline.snapshot.catalog import current, stores_at
-from pipeline.snapshot.manifest import FORMAT_VERSION, Manifest
-from pipeline.snapshot.objects import described_dtype
+from pipeline.snapshot.format.manifest import FORMAT_VERSION, Manifest
+from pipeline.snapshot.format.objects import described_dtype
 from pipeline.snapshot.options import pinned_prefix
 from pipeline.snapshot.progress import Progress
 from pipeline.snapshot.stage import build_snapshots
-from pipeline.snapshot.store import Store, latest_in
-from pipeline.snapshot.upkeep import verify_shard, withdraw
+from pipeline.snapshot.store.catalog import current, stores_at
+from pipeline.snapshot.store.store import Store, latest_in
+from pipeline.snapshot.store.upkeep import verify_shard, withdraw
 
 _RECIPE = re.compile(r"(?P<module>[A-Za-z_][\w.]*):(?P<function>[A-Za-z_]\w*)")
 

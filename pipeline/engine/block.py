@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipeline.engine.table import Table, join_tables
+from pipeline.columns.table import Table, join_tables
 
 BLOCK_BYTES = 1 << 20
 

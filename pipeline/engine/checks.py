@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 from numbers import Integral
 from typing import Any
 
-from pipeline.engine.values import Kind
+from pipeline.columns.values import Kind
 
 
 def whole(name: str, value: Any, least: int | None = 1) -> int:

@@ -10,11 +10,11 @@ from contextlib import closing
 from time import perf_counter
 from typing import Any, NamedTuple
 
+from pipeline.columns.table import EMPTY, Columns, Table
 from pipeline.engine.block import BLOCK_BYTES, START, Block, Counts, Position, split_blocks
 from pipeline.engine.pool import Stopped
 from pipeline.engine.stage import Request, Stage
 from pipeline.engine.state import load_state, recipe_of, save_state
-from pipeline.engine.table import EMPTY, Columns, Table
 from pipeline.engine.threads import Workers
 
 _GATHER_BYTES = 6 * BLOCK_BYTES  # Smaller pieces lose time handing the GIL to and fro.

@@ -14,10 +14,10 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import numpy as np
 
 from pipeline.columns.hashing import scramble
+from pipeline.columns.table import Columns, Table
+from pipeline.columns.values import Kind, Spec, spec_of_batches
 from pipeline.engine.block import START, Block, Counts, Cursor, Position, Steps
-from pipeline.engine.table import Columns, Table
 from pipeline.engine.threads import Workers
-from pipeline.engine.values import Kind, Spec, spec_of_batches
 from pipeline.errors import DataError
 
 Level = Literal["examples", "rows", "batches"]  # What one output is; "rows" are packed ones.

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.columns.table import Table, join_tables
 from pipeline.engine.block import BLOCK_BYTES, START, Block, Counts, Position, add_counts
 from pipeline.engine.stage import Request, Stage
-from pipeline.engine.table import Table, join_tables
 
 WINDOW_ROWS = 65_536
 WINDOW_BYTES = 64 << 20

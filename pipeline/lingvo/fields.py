@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 
 from pipeline.columns import Ragged
+from pipeline.columns.gather import Placement
+from pipeline.columns.groups import Batches, Packed
 from pipeline.columns.spans import offsets_of, span_indices
+from pipeline.columns.table import Columns, Table
+from pipeline.columns.values import Spec, as_sequences, object_column
 from pipeline.engine.block import NO_COUNTS, Block, Counts, Cursor, Step, split_blocks
-from pipeline.engine.gather import Placement
-from pipeline.engine.groups import Batches, Packed
-from pipeline.engine.table import Columns, Table
-from pipeline.engine.values import Spec, as_sequences, object_column
 from pipeline.lingvo.nested import NestedMap
 from pipeline.lingvo.operators import join_texts
 from pipeline.lingvo.pairs import SIDES
-from pipeline.stages.rowwise import RowWise
+from pipeline.stages.rowwise.base import RowWise
 
 # Of a plan; its fields take three times as much. Less pays too much for each call into NumPy.
 _BLOCK_BYTES = 8 << 20

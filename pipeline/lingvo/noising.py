@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from pipeline.columns import Ragged
+from pipeline.columns.table import Columns
+from pipeline.columns.values import as_sequences
 from pipeline.engine.block import NO_COUNTS, Counts
 from pipeline.engine.stage import Kinds
-from pipeline.engine.table import Columns
-from pipeline.engine.values import as_sequences
 from pipeline.lingvo.noise import Denoise, Mass, shift_right
-from pipeline.stages.rowwise import RowWise
+from pipeline.stages.rowwise.base import RowWise
 from pipeline.tokenizers.rows import replace_rows
 
 

@@ -6,10 +6,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pipeline.columns import Bytes, Ragged
+from pipeline.columns.gather import Placement
 from pipeline.columns.spans import copy_spans, offsets_of
+from pipeline.columns.values import object_column
 from pipeline.engine.checks import one_of, whole
-from pipeline.engine.gather import Placement
-from pipeline.engine.values import object_column
 from pipeline.plans.best_fit import best_fit_decreasing
 from pipeline.plans.lockstep import spread_first_fit
 from pipeline.plans.ordered import plan_ordered

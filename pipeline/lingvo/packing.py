@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.columns.groups import Packed
 from pipeline.columns.spans import offsets_of, span_indices
+from pipeline.columns.table import EMPTY, Columns, Table
 from pipeline.engine.block import START, Step, Steps, add_counts
-from pipeline.engine.groups import Packed
 from pipeline.engine.stage import Request
-from pipeline.engine.table import EMPTY, Columns, Table
 from pipeline.engine.windows import WINDOW_BYTES, WINDOW_ROWS, WindowReader
 from pipeline.lingvo.pairs import SIDES
 from pipeline.plans.lockstep import spread_first_fit
-from pipeline.stages.batch import Batching
+from pipeline.stages.shape.batch import Batching
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from pipeline.columns import Ragged
+from pipeline.columns.table import Columns
+from pipeline.columns.values import as_sequences
 from pipeline.engine.block import NO_COUNTS, Counts, Cursor
 from pipeline.engine.stage import SETTING, Kinds
-from pipeline.engine.table import Columns
-from pipeline.engine.values import as_sequences
-from pipeline.stages.rowwise import RowWise
+from pipeline.stages.rowwise.base import RowWise
 from pipeline.tokenizers.base import Tokenizer
 
 SIDES = ("src", "tgt")

@@ -13,9 +13,9 @@ import numpy as np
 from pipeline.engine.checks import one_of, optional_whole, whole
 from pipeline.lingvo.noise import Denoise, Mass
 from pipeline.lingvo.pairs import SIDES, poor_scores
-from pipeline.tokenizers.ascii import AsciiTokenizer
 from pipeline.tokenizers.base import Tokenizer
-from pipeline.tokenizers.foreign import as_tokenizers
+from pipeline.tokenizers.foreign.wrapping import as_tokenizers
+from pipeline.tokenizers.lingvo.ascii import AsciiTokenizer
 
 # In Lingvo these name things, size its thread pools or steer its summaries and its trainer.
 WITHOUT_EFFECT = frozenset(

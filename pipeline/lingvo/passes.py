@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from pipeline.columns.hashing import scramble
+from pipeline.columns.table import Columns, salted
 from pipeline.engine.block import BLOCK_BYTES, Step, Steps
 from pipeline.engine.stage import Request, Transform
-from pipeline.engine.table import Columns, salted
 from pipeline.engine.windows import WindowReader
 
 _STEP_ROWS = 16_384

@@ -10,9 +10,9 @@ import numpy as np
 
 from pipeline.engine.stage import Stage
 from pipeline.readers import read_text, read_tsv
+from pipeline.records.proto.sentence_pairs import SentencePairs
 from pipeline.records.readers import read_tfrecord
-from pipeline.records.sentence_pairs import SentencePairs
-from pipeline.sources.files import Files
+from pipeline.sources.files.finding import Files
 
 _SAMPLED_LINES = 100
 _TYPES = {"tsv": ("text",), "sentence_proto": ("tfrecord", "tfrecord_gzip")}

@@ -12,14 +12,14 @@ from pipeline.lingvo.pairs import SIDES, Arrange, FilterPairs, Truncate
 from pipeline.lingvo.params import Params
 from pipeline.lingvo.passes import Cycle
 from pipeline.lingvo.patterns import find_sources, mixing_groups, read_columns, read_protos
-from pipeline.sources.files import Files
-from pipeline.stages.batch import Batch
-from pipeline.stages.bucket import Bucket
-from pipeline.stages.mix import Mix
-from pipeline.stages.pack import Pack
-from pipeline.stages.repeat import Repeat
-from pipeline.stages.shuffle import Shuffle
-from pipeline.stages.tokenize import Tokenize
+from pipeline.sources.files.finding import Files
+from pipeline.stages.order.mix import Mix
+from pipeline.stages.order.repeat import Repeat
+from pipeline.stages.order.shuffle import Shuffle
+from pipeline.stages.rowwise.tokenize import Tokenize
+from pipeline.stages.shape.batch import Batch
+from pipeline.stages.shape.bucket import Bucket
+from pipeline.stages.shape.pack import Pack
 
 _SMALL_INPUT_BYTES = 256 << 10  # Up to this, an input is read once for all its passes.
 _LEAST_SHUFFLED = 4096  # Smaller windows would only be slower.

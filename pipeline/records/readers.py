@@ -2,15 +2,15 @@
 
 from pipeline.dataset import Dataset
 from pipeline.engine.checks import whole
-from pipeline.records.description import Problem, split_name
-from pipeline.records.example import Examples, ReadingSpec
-from pipeline.records.features import Features, checked_features
-from pipeline.records.inference import first_records, infer_spec
-from pipeline.records.tfrecord import read_records
+from pipeline.records.proto.example import Examples, ReadingSpec
+from pipeline.records.proto.features import Features, checked_features
+from pipeline.records.proto.inference import first_records, infer_spec
+from pipeline.records.splits.description import Problem, split_name
+from pipeline.records.tfrecord.source import read_records
 from pipeline.sources.bad_records import skips_bad
 from pipeline.sources.base import Source
-from pipeline.sources.files import Files, PathLike, Patterns
-from pipeline.sources.streams import MAX_RECORD_BYTES
+from pipeline.sources.files.finding import Files, PathLike, Patterns
+from pipeline.sources.files.streams import MAX_RECORD_BYTES
 
 
 def read_tfrecord(

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING
 from pipeline.engine.stage import Stage
 from pipeline.engine.threads import Workers
 from pipeline.errors import DataError
-from pipeline.snapshot.claims import new_id
-from pipeline.snapshot.cutting import jobs_of, parts_of
-from pipeline.snapshot.manifest import Manifest
+from pipeline.snapshot.fingerprint.watched import all_unchanged, unchanged
+from pipeline.snapshot.format.cutting import jobs_of, parts_of
+from pipeline.snapshot.format.manifest import Manifest
+from pipeline.snapshot.format.writing import ShardWriter
 from pipeline.snapshot.options import WriteOptions
 from pipeline.snapshot.progress import Progress
-from pipeline.snapshot.store import Store, check_sizes
-from pipeline.snapshot.watched import all_unchanged, unchanged
-from pipeline.snapshot.writing import ShardWriter
+from pipeline.snapshot.store.claims import new_id
+from pipeline.snapshot.store.store import Store, check_sizes
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor

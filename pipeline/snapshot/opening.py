@@ -1,10 +1,10 @@
 """`read_snapshot`: a finished snapshot as a dataset, without the recipe that made it."""
 
 from pipeline.dataset import Dataset
-from pipeline.snapshot.catalog import current
 from pipeline.snapshot.options import pinned_prefix, read_options
 from pipeline.snapshot.source import Stored
-from pipeline.sources.files import PathLike
+from pipeline.snapshot.store.catalog import current
+from pipeline.sources.files.finding import PathLike
 
 
 def read_snapshot(

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from pipeline.engine.checks import whole
-from pipeline.sources.files import PathLike, is_url
+from pipeline.sources.files.finding import PathLike, is_url
 
 DEFAULT_SHARD_BYTES = 1 << 30
 DEFAULT_EXPIRY_SECONDS = 300.0

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.engine.table import PLACE
+from pipeline.columns.table import PLACE
 
 
 class Place(NamedTuple):

@@ -9,27 +9,27 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from pipeline.columns.table import Columns
 from pipeline.engine.block import Counts
 from pipeline.engine.stage import Stage
-from pipeline.engine.table import Columns
 from pipeline.engine.threads import Workers
 from pipeline.errors import DataError
-from pipeline.snapshot.claims import Claim
-from pipeline.snapshot.cutting import jobs_of
 from pipeline.snapshot.distributed import build_parts
-from pipeline.snapshot.manifest import Manifest
-from pipeline.snapshot.options import WriteOptions
-from pipeline.snapshot.progress import Progress
-from pipeline.snapshot.store import Store
-from pipeline.snapshot.watched import (
+from pipeline.snapshot.fingerprint.watched import (
     all_unchanged,
     first_changed,
     settle,
     stamps_of_named,
     unchanged,
 )
-from pipeline.snapshot.writing import ShardWriter
-from pipeline.sources.files import File
+from pipeline.snapshot.format.cutting import jobs_of
+from pipeline.snapshot.format.manifest import Manifest
+from pipeline.snapshot.format.writing import ShardWriter
+from pipeline.snapshot.options import WriteOptions
+from pipeline.snapshot.progress import Progress
+from pipeline.snapshot.store.claims import Claim
+from pipeline.snapshot.store.store import Store
+from pipeline.sources.files.finding import File
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor

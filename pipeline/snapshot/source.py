@@ -11,15 +11,15 @@ import numpy as np
 
 from pipeline.columns.hashing import permutation
 from pipeline.columns.spans import offsets_of, span_indices
+from pipeline.columns.table import CHUNK, EMPTY, SALT, Columns, Table, join_tables, make_keys
+from pipeline.columns.values import Spec
 from pipeline.engine.block import BLOCK_BYTES, Counts, Step, Steps
 from pipeline.engine.stage import SETTING, Kinds, Level, Request
-from pipeline.engine.table import CHUNK, EMPTY, SALT, Columns, Table, join_tables, make_keys
-from pipeline.engine.values import Spec
-from pipeline.snapshot.manifest import Manifest
+from pipeline.snapshot.format.manifest import Manifest
+from pipeline.snapshot.format.shards import ShardReader
 from pipeline.snapshot.options import ReadOptions, buffered
 from pipeline.snapshot.place import Place, place_in
-from pipeline.snapshot.shards import ShardReader
-from pipeline.snapshot.store import Store
+from pipeline.snapshot.store.store import Store
 from pipeline.sources.base import Source, chunk_size
 
 _GROUP_BYTES = 4 * BLOCK_BYTES  # Blocks decoded together. Part of the order of a shuffle.

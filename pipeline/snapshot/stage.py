@@ -10,16 +10,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from pipeline.columns.table import EMPTY, SALT, Columns, Table, make_keys
+from pipeline.columns.values import Spec
 from pipeline.engine.block import START, Counts, Step, Steps, add_counts
 from pipeline.engine.checks import one_of
 from pipeline.engine.stage import SETTING, Request, Stage, Transform
-from pipeline.engine.table import EMPTY, SALT, Columns, Table, make_keys
 from pipeline.engine.threads import Workers
-from pipeline.engine.values import Spec
-from pipeline.snapshot.compression import compression_named
-from pipeline.snapshot.fingerprint import Fingerprint
-from pipeline.snapshot.folders import folder_at
-from pipeline.snapshot.manifest import FORMAT_VERSION, Manifest
+from pipeline.snapshot.fingerprint.digest import Fingerprint
+from pipeline.snapshot.format.compression import compression_named
+from pipeline.snapshot.format.manifest import FORMAT_VERSION, Manifest
 from pipeline.snapshot.options import (
     DEFAULT_EXPIRY_SECONDS,
     DEFAULT_SHARD_BYTES,
@@ -33,8 +32,9 @@ from pipeline.snapshot.options import (
 from pipeline.snapshot.place import Place, place_in
 from pipeline.snapshot.session import Session
 from pipeline.snapshot.source import Stored
-from pipeline.snapshot.store import Store
-from pipeline.sources.files import PathLike
+from pipeline.snapshot.store.folders import folder_at
+from pipeline.snapshot.store.store import Store
+from pipeline.sources.files.finding import PathLike
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from pipeline.columns.table import Columns, Index
 from pipeline.engine.block import Counts, add_counts
 from pipeline.engine.checks import one_of
-from pipeline.engine.table import Columns, Index
 from pipeline.errors import DataError
 from pipeline.sources.base import Piece
 

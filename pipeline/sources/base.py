@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pipeline.columns.hashing import permutation, scramble
+from pipeline.columns.table import SALT, Columns
 from pipeline.engine.block import BLOCK_BYTES, NO_COUNTS, Counts, Step, Steps, add_counts
 from pipeline.engine.stage import Request, Stage
-from pipeline.engine.table import SALT, Columns
 
 _STRATA = 4096
 INTERLEAVED_STREAMS = 16

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from pipeline.columns import Ragged
+from pipeline.columns.conversion import REUSABLE, as_column, detached
+from pipeline.columns.table import EMPTY, PLACE, Columns, make_keys
+from pipeline.columns.values import Column, kind_of, object_column, spec_of
 from pipeline.engine.block import BLOCK_BYTES
-from pipeline.engine.conversion import REUSABLE, as_column, detached
 from pipeline.engine.stage import Request
-from pipeline.engine.table import EMPTY, PLACE, Columns, make_keys
-from pipeline.engine.values import Column, kind_of, object_column, spec_of
 from pipeline.errors import DataError
 from pipeline.sources.bad_records import shown
 from pipeline.sources.base import Parser, Piece, SequentialSource

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pipeline.columns.gather import SEGMENT_IDS, SEGMENT_POS
 from pipeline.engine.checks import optional_whole, whole
-from pipeline.engine.gather import SEGMENT_IDS, SEGMENT_POS
-from pipeline.stages.completion import LOSS_WEIGHTS
+from pipeline.stages.chat.completion import LOSS_WEIGHTS
 
 Batch = Mapping[str, Any]
 IGNORED = -100  # The label that PyTorch's cross-entropy skips.

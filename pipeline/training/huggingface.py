@@ -8,7 +8,7 @@ from typing import Any
 import transformers
 from torch.utils.data import DataLoader
 
-from pipeline.stages.shard import ShardBatches, shard_of
+from pipeline.stages.shard.dealing import ShardBatches, shard_of
 from pipeline.training.pytorch import TorchDataset, TorchIterator
 from pipeline.training.recipes import shard_counts
 

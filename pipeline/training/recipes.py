@@ -8,9 +8,9 @@ import numpy as np
 
 from pipeline.engine.block import START, Cursor, Position, Steps
 from pipeline.engine.stage import Request, Stage, Transform
-from pipeline.stages.batch import Batch
-from pipeline.stages.repeat import Repeat
-from pipeline.stages.row_order import is_row_work
+from pipeline.stages.order.repeat import Repeat
+from pipeline.stages.order.row_order import is_row_work
+from pipeline.stages.shape.batch import Batch
 
 
 def share_of(stage: Stage, count: int, index: int, run: int = 1) -> Stage:

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from pipeline.columns.values import Spec
 from pipeline.engine.iterator import DatasetIterator, ReadAhead
 from pipeline.engine.stage import Stage
-from pipeline.engine.values import Spec
 from pipeline.errors import DataError
 from pipeline.training.recipes import shard_counts
 

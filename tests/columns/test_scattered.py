@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline import Ragged
+from pipeline.columns.joining import collected
 from pipeline.columns.scattered import Scattered
-from pipeline.engine.joining import collected
 
 # Long rows make a store worth picking from, and short ones worth copying whole.
 LENGTHS = st.lists(st.sampled_from([0, 1, 7, 400]), min_size=1, max_size=6)

@@ -92,9 +92,9 @@ def test_threads_and_block_sizes_change_nothing(tmp_path, small_windows, lines, 
     expected = everything(dataset.prefetch(threads=0))
     assert everything(dataset.prefetch(1, threads=3)) == expected
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("pipeline.sources.lines.BLOCK_BYTES", 1 << 20)
-        patch.setattr("pipeline.stages.functions._CALLS_PER_BLOCK", 100)
-        patch.setattr("pipeline.stages.tokenize.BLOCK_BYTES", 1)
+        patch.setattr("pipeline.sources.text.lines.BLOCK_BYTES", 1 << 20)
+        patch.setattr("pipeline.stages.rowwise.functions._CALLS_PER_BLOCK", 100)
+        patch.setattr("pipeline.stages.rowwise.tokenize.BLOCK_BYTES", 1)
         assert everything(dataset) == expected
 
 

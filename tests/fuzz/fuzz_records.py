@@ -20,15 +20,15 @@ from pipeline import DataError, Dataset, from_arrays
 with atheris.instrument_imports(include=["pipeline", "records"]):
     from records import reference
 
-    import pipeline.records.framing
-    import pipeline.records.index
-    import pipeline.records.tfrecord
-    import pipeline.records.varints
-    import pipeline.records.wire
+    import pipeline.records.proto.varints
+    import pipeline.records.proto.wire
+    import pipeline.records.tfrecord.framing
+    import pipeline.records.tfrecord.index
+    import pipeline.records.tfrecord.source
     from pipeline import FixedLenFeature, FixedLenSequenceFeature, VarLenFeature, read_tfrecord
-    from pipeline.records.example import Examples, ReadingSpec
-    from pipeline.records.inference import first_records, infer_spec
-    from pipeline.records.sentence_pairs import SentencePairs
+    from pipeline.records.proto.example import Examples, ReadingSpec
+    from pipeline.records.proto.inference import first_records, infer_spec
+    from pipeline.records.proto.sentence_pairs import SentencePairs
 
 SEPARATOR = b"\xfe\xfd"
 DTYPES = {"i": "int64", "f": "float32", "b": "bytes"}
@@ -47,10 +47,10 @@ FIXED = ReadingSpec(
 
 scratch = tempfile.TemporaryDirectory()
 # Small inputs must cross the borders that large ones do.
-pipeline.records.framing._WALKED = 3
-pipeline.records.varints._SLAB = 16
-pipeline.records.index.READ_BYTES = pipeline.records.tfrecord.READ_BYTES = 300
-pipeline.records.tfrecord._STREAM_PIECE_BYTES = 300
+pipeline.records.tfrecord.framing._WALKED = 3
+pipeline.records.proto.varints._SLAB = 16
+pipeline.records.tfrecord.index.READ_BYTES = pipeline.records.tfrecord.source.READ_BYTES = 300
+pipeline.records.tfrecord.source._STREAM_PIECE_BYTES = 300
 
 
 def until_error(dataset):
@@ -93,7 +93,7 @@ def framing(data):
 
 def records_of(data):
     """The first byte decides from how many messages on they are read in step."""
-    pipeline.records.wire._IN_STEP = (1, 2, 48)[data[0] % 3] if data else 1
+    pipeline.records.proto.wire._IN_STEP = (1, 2, 48)[data[0] % 3] if data else 1
     records = data[1:].split(SEPARATOR)
     return records, from_arrays({"record": records})._stage
 

@@ -20,7 +20,12 @@ from sources.saving import COMPRESSORS
 
 with atheris.instrument_imports(include=["pipeline.sources", "pipeline.readers"]):
     from pipeline import DataError, readers
-    from pipeline.sources import delimited, jsonl, line_blocks, parallel  # noqa: F401
+    from pipeline.sources.json import lines as jsonl  # noqa: F401
+    from pipeline.sources.tables import delimited  # noqa: F401
+    from pipeline.sources.text import (
+        line_blocks,
+        parallel,  # noqa: F401
+    )
 
 FOLDER = tempfile.TemporaryDirectory()
 JSON_TYPES = {"t": str, "n": "float32", "i": "int16"}

@@ -150,7 +150,7 @@ def test_windows_and_passes_leave_no_trace(request, of_sample, monkeypatch, mode
     params |= {"packing_factor": 1.4, "target_max_length": 900} if mode == "factor" else {}
     expected = everything(of_sample(**params))
     request.getfixturevalue("as_if_large")
-    monkeypatch.setattr("pipeline.stages.bucket._MAX_WAIT_ROWS", 1000)
+    monkeypatch.setattr("pipeline.stages.shape.bucket._MAX_WAIT_ROWS", 1000)
     assert everything(of_sample(**params)) == expected
 
 
@@ -166,7 +166,7 @@ def test_each_pass_and_each_seed_has_an_order_of_its_own(request, of_sample, lar
 
 @pytest.mark.parametrize("mode", MODES)
 def test_a_tiny_file_repeated_endlessly_is_read_once(of_lines, monkeypatch, mode):
-    from pipeline.sources.files import File
+    from pipeline.sources.files.finding import File
 
     opened, real_open = [], File.open
     monkeypatch.setattr(File, "open", lambda file: opened.append(file) or real_open(file))

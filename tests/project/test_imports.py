@@ -8,10 +8,10 @@ ROOT = Path(__file__).parents[2]
 
 
 def imports_by_module():
-    files = {f"pipeline.tokenizers.{path.stem}": path for path in ROOT.glob("tokenizers/*.py")}
-    for path in ROOT.glob("pipeline/**/*.py"):
-        parts = path.relative_to(ROOT).with_suffix("").parts
-        files[".".join(parts).removesuffix(".__init__")] = path
+    files = {}
+    for path in [*ROOT.glob("pipeline/**/*.py"), *ROOT.glob("tokenizers/**/*.py")]:
+        name = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+        files[name if name.startswith("pipeline") else f"pipeline.{name}"] = path
     graph = {}
     for module, path in files.items():
         names = set()

@@ -18,8 +18,8 @@ from pipeline import (
 )
 from pipeline.columns import Bytes
 from pipeline.columns.spans import offsets_of
-from pipeline.records.sentence_pairs import SentencePairs
-from pipeline.records.varints import decode_varints, encode_varints
+from pipeline.records.proto.sentence_pairs import SentencePairs
+from pipeline.records.proto.varints import decode_varints, encode_varints
 
 FEATURES = {name: VarLenFeature(dtype) for name, dtype in DTYPES.items()}
 LISTS = {name: VarLenFeature(dtype) for name, dtype in LIST_DTYPES.items()}
@@ -51,7 +51,7 @@ def mutated(draw, records):
 
 @given(st.lists(st.integers(-(2**63), 2**63 - 1) | st.integers(0, 1 << 22)), st.integers(1, 40))
 def test_varints_agree_with_the_slow_ones(monkeypatch, numbers, slab):
-    monkeypatch.setattr("pipeline.records.varints._SLAB", slab)
+    monkeypatch.setattr("pipeline.records.proto.varints._SLAB", slab)
     digits, lengths = encode_varints(np.array(numbers, np.int64))
     encoded = Bytes(digits, offsets_of(lengths))
     assert encoded.tolist() == [reference.varint(number) for number in numbers]

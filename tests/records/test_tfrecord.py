@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from records.reference import frame, header, unframe
 
 from pipeline import DataError, from_arrays, read_tfrecord, write_tfrecord
-from pipeline.records.checksums import length_checksum
+from pipeline.records.tfrecord.checksums import length_checksum
 
 NUMBERED = [str(i).encode() for i in range(300)]
 
@@ -38,9 +38,9 @@ def read_until_error(dataset):
 
 @pytest.fixture
 def small_blocks(monkeypatch, small_windows):
-    for name in ("tfrecord", "index", "parsing"):
+    for name in ("tfrecord.source", "tfrecord.index", "proto.parsing"):
         monkeypatch.setattr(f"pipeline.records.{name}.READ_BYTES", 700)
-    monkeypatch.setattr("pipeline.records.tfrecord._STREAM_PIECE_BYTES", 500)
+    monkeypatch.setattr("pipeline.records.tfrecord.source._STREAM_PIECE_BYTES", 500)
 
 
 def test_known_bytes(tmp_path):
@@ -203,8 +203,8 @@ def test_resuming_sharding_and_pickling(tmp_path, small_blocks, suffix):
 
 
 def test_many_large_files_are_streamed_and_not_indexed(tmp_path, monkeypatch):
-    monkeypatch.setattr("pipeline.records.tfrecord._MAX_INDEXED_BYTES", 100)
-    monkeypatch.delattr("pipeline.records.tfrecord.ChunkIndex")
+    monkeypatch.setattr("pipeline.records.tfrecord.source._MAX_INDEXED_BYTES", 100)
+    monkeypatch.delattr("pipeline.records.tfrecord.source.ChunkIndex")
     for i in range(20):
         saved(tmp_path / f"{i:02}", frame(NUMBERED[i::20]))
     assert sorted(payloads(read_tfrecord(tmp_path / "*", raw=True).shuffle())) == sorted(NUMBERED)

@@ -22,6 +22,6 @@ def ids(corpus):
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Makes tiny inputs fill many blocks, jobs and groups, as large ones do."""
-    monkeypatch.setattr("pipeline.snapshot.cutting.STORED_BLOCK_BYTES", 300)
-    monkeypatch.setattr("pipeline.snapshot.cutting._JOB_BYTES", 1000)
+    monkeypatch.setattr("pipeline.snapshot.format.cutting.STORED_BLOCK_BYTES", 300)
+    monkeypatch.setattr("pipeline.snapshot.format.cutting._JOB_BYTES", 1000)
     monkeypatch.setattr("pipeline.snapshot.source._GROUP_BYTES", 2000)

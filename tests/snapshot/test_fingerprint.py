@@ -14,7 +14,7 @@ from helpers import column, everything, write_lines
 from snapshot.looking import manifests
 
 import pipeline
-from pipeline.snapshot.fingerprint import Fingerprint
+from pipeline.snapshot.fingerprint.digest import Fingerprint
 
 # Each defines `f`. The two values of VALUE make it return different things.
 PROGRAMS = {
@@ -195,7 +195,7 @@ def test_installed_packages_count_by_version(monkeypatch):
         return fingerprint.hexdigest()
 
     before = digest()
-    monkeypatch.setattr("pipeline.snapshot.code._version", lambda top: "99")
+    monkeypatch.setattr("pipeline.snapshot.fingerprint.code._version", lambda top: "99")
     assert digest() != before
 
 
@@ -204,7 +204,7 @@ def test_a_release_that_yields_the_same_finds_the_snapshot(cache, monkeypatch):
     list(numbers.snapshot(cache))
     monkeypatch.setattr(pipeline, "__version__", "99.0.0")
     assert column(numbers.snapshot(cache, mode="read"), "n") == [1, 2]
-    monkeypatch.setattr("pipeline.snapshot.code._LAST_CHANGE_OF_OUTPUT", "99.0.0")
+    monkeypatch.setattr("pipeline.snapshot.fingerprint.code._LAST_CHANGE_OF_OUTPUT", "99.0.0")
     with pytest.raises(FileNotFoundError):
         list(numbers.snapshot(cache, mode="read"))
 

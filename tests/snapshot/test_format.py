@@ -19,8 +19,8 @@ from snapshot.plain_reader import read_rows
 import pipeline
 from pipeline import DataError, Ragged
 from pipeline.columns import Text
-from pipeline.engine.values import object_column
-from pipeline.snapshot.blocks import decode_blocks, encode_blocks
+from pipeline.columns.values import object_column
+from pipeline.snapshot.format.blocks import decode_blocks, encode_blocks
 
 NUMBERS = arrays.integer_dtypes() | arrays.unsigned_integer_dtypes() | st.just(np.dtype("f4"))
 JSON = st.recursive(

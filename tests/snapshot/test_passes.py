@@ -97,7 +97,7 @@ def test_output_depends_on_no_setting_and_not_on_warmth(tmp_path, ids, after, mo
         {"writer_buffer_size": 1, "reader_buffer_size": 1, "compression": "gzip"},
     ]
     for number, options in enumerate(settings):
-        monkeypatch.setattr("pipeline.sources.lines.BLOCK_BYTES", 200 << 2 * number)
+        monkeypatch.setattr("pipeline.sources.text.lines.BLOCK_BYTES", 200 << 2 * number)
         dataset = after(ids.snapshot(tmp_path / str(number), **options))
         assert everything(dataset) == everything(dataset) == expected
 
@@ -249,12 +249,12 @@ def test_shards_keep_to_their_size(cache, ids):
 @pytest.mark.parametrize(
     ("side", "target"),
     [
-        ("writer", "pipeline.snapshot.writing.encode_blocks"),
-        ("reader", "pipeline.snapshot.shards.decode_blocks"),
+        ("writer", "pipeline.snapshot.format.writing.encode_blocks"),
+        ("reader", "pipeline.snapshot.format.shards.decode_blocks"),
     ],
 )
 def test_threads_and_buffers_are_as_asked(cache, monkeypatch, side, target):
-    from pipeline.snapshot import blocks
+    from pipeline.snapshot.format import blocks
 
     real, threads = getattr(blocks, target.rpartition(".")[2]), []
 

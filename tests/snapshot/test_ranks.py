@@ -5,7 +5,7 @@ import pytest
 from helpers import everything
 
 import pipeline
-from pipeline.snapshot import arrays
+from pipeline.snapshot.format import arrays
 
 SHAPES = {
     "dense": lambda d: d.pack({"ids": 512}, overlong="split").batch(2),
@@ -18,8 +18,8 @@ SHAPES = {
 @pytest.fixture
 def stored(cache, monkeypatch):
     """Blocks that differ in their number of planes and in their base."""
-    monkeypatch.setattr("pipeline.snapshot.cutting.STORED_BLOCK_BYTES", 8000)
-    monkeypatch.setattr("pipeline.snapshot.cutting._JOB_BYTES", 10_000)
+    monkeypatch.setattr("pipeline.snapshot.format.cutting.STORED_BLOCK_BYTES", 8000)
+    monkeypatch.setattr("pipeline.snapshot.format.cutting._JOB_BYTES", 10_000)
     rng = np.random.default_rng(0)
     ranges = [(0, 200), (-100, 30_000), (0, 2**20), (-(2**31), 2**31)]
     rows = [rng.integers(*ranges[i // 100], rng.integers(900), np.int32) for i in range(400)]

@@ -10,9 +10,9 @@ def suffix(request):
 @pytest.fixture
 def small_pieces(monkeypatch):
     """Makes tiny files cross the borders of blocks, as large ones do."""
-    monkeypatch.setattr("pipeline.sources.line_blocks._STREAM_PIECE_BYTES", 16)
+    monkeypatch.setattr("pipeline.sources.text.line_blocks._STREAM_PIECE_BYTES", 16)
     monkeypatch.setattr("pipeline.sources.base._JOINED_BYTES", 40)
-    monkeypatch.setattr("pipeline.sources.fields._TAIL_BYTES", 9)
-    monkeypatch.setattr("pipeline.sources.fields._SLAB_BYTES", 4)
-    monkeypatch.setattr("pipeline.sources.lines.BLOCK_BYTES", 64)
-    monkeypatch.setattr("pipeline.sources.parallel.BLOCK_BYTES", 64)
+    monkeypatch.setattr("pipeline.sources.tables.fields._TAIL_BYTES", 9)
+    monkeypatch.setattr("pipeline.sources.tables.fields._SLAB_BYTES", 4)
+    monkeypatch.setattr("pipeline.sources.text.lines.BLOCK_BYTES", 64)
+    monkeypatch.setattr("pipeline.sources.text.parallel.BLOCK_BYTES", 64)

@@ -4,9 +4,10 @@ import re
 import pytest
 import sentencepiece
 
-from pipeline.tokenizers import spm_choice, spm_words
-from pipeline.tokenizers.by_word import WordTokenizer
-from pipeline.tokenizers.wordpiece import WordPieceTokenizer
+from pipeline.tokenizers.bert.wordpiece import WordPieceTokenizer
+from pipeline.tokenizers.cache.by_word import WordTokenizer
+from pipeline.tokenizers.sentencepiece import choice as spm_choice
+from pipeline.tokenizers.sentencepiece import words as spm_words
 
 _KEEP = {"remove_extra_whitespaces": False, "allow_whitespace_only_pieces": True}
 _LLAMA = {"model_type": "bpe", "byte_fallback": True, "normalization_rule_name": "identity"}

@@ -5,10 +5,10 @@ from hypothesis import strategies as st
 from tokenizing.awkward_text import texts
 
 from pipeline.columns import Ragged, Text
-from pipeline.tokenizers import cache
-from pipeline.tokenizers.cache import WordCache
+from pipeline.tokenizers.cache import table as cache
+from pipeline.tokenizers.cache.table import WordCache
+from pipeline.tokenizers.cache.words import split_words
 from pipeline.tokenizers.rows import Room, drop_values
-from pipeline.tokenizers.words import split_words
 
 blocks = st.lists(texts, min_size=1, max_size=8)
 

@@ -10,7 +10,8 @@ from tokenizing.awkward_text import texts
 
 from pipeline import as_tokenizer
 from pipeline.columns import Text
-from pipeline.tokenizers import compiled, foreign_words
+from pipeline.tokenizers.foreign import compiled
+from pipeline.tokenizers.foreign import words as foreign_words
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD, _TAIL = r"[^\r\n\p{L}\p{N}]?", r"|\s*[\r\n]+|\s+(?!\S)|\s+"

@@ -16,9 +16,12 @@ from tokenizing.awkward_text import batches
 
 from pipeline import DataError, SentencePieceTokenizer
 from pipeline.columns import Bytes, Text
-from pipeline.tokenizers import merging, spm_choice, spm_library, spm_words, unigram
-from pipeline.tokenizers import sentencepiece as our_sentencepiece
-from pipeline.tokenizers.spm_model import SpmModel
+from pipeline.tokenizers.search import merging, unigram
+from pipeline.tokenizers.sentencepiece import choice as spm_choice
+from pipeline.tokenizers.sentencepiece import library as spm_library
+from pipeline.tokenizers.sentencepiece import tokenizer as our_sentencepiece
+from pipeline.tokenizers.sentencepiece import words as spm_words
+from pipeline.tokenizers.sentencepiece.model import SpmModel
 
 
 def both(model, **options):

@@ -3,7 +3,7 @@ from hypothesis import given
 from tokenizing.awkward_text import batches
 
 from pipeline import WordPieceTokenizer
-from pipeline.tokenizers.bert_text import BertCharacters
+from pipeline.tokenizers.bert.text import BertCharacters
 
 PIECES = [
     "[PAD]",

@@ -1,0 +1,243 @@
+"""Tables: rows that can be chosen, reordered and joined without copying their values."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from pipeline.columns import Bytes, Ragged
+from pipeline.columns.hashing import scramble
+from pipeline.columns.joining import collected, holder_of, interleaved, join_columns
+from pipeline.columns.scattered import Scattered
+from pipeline.columns.values import (
+    Column,
+    Kind,
+    LazyColumn,
+    Spec,
+    bytes_per_row,
+    bytes_per_value,
+    kind_of,
+    spec_of,
+)
+from pipeline.errors import DataError
+
+Index = slice | np.ndarray
+
+# An example's key is four integers. It names the example in errors and seeds its randomness.
+CHUNK = 0  # The chunk of the source that holds it.
+PLACE = 1  # Rises within a chunk: a byte offset or a row number, as the source likes.
+SOURCE = 2  # Which input of a mixture it came from.
+SALT = 3  # Tells apart the passes over it, and the pieces cut from it.
+
+
+def make_keys(chunks: np.ndarray | int, places: np.ndarray) -> np.ndarray:
+    keys = np.zeros((len(places), 4), np.int64)
+    keys[:, CHUNK], keys[:, PLACE] = chunks, places
+    return keys
+
+
+def salted(keys: np.ndarray, salt: np.ndarray | int) -> np.ndarray:
+    """Keys that name the same examples but draw other random numbers."""
+    keys = keys.copy()
+    keys[:, SALT] = scramble(keys[:, SALT], salt).view(np.int64)
+    return keys
+
+
+class Table(ABC):
+    """Examples (`Columns`), or a plan that groups them (`Packed`, `Batches`)."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def take(self, index: Index) -> Table:
+        """The rows at a slice, or at integer indices."""
+
+    @abstractmethod
+    def join(self, others: Sequence[Any]) -> Table:
+        """These rows, then those of other tables of this type."""
+
+    @abstractmethod
+    def gather(self) -> Columns:
+        """Carries out the plan, if there is one."""
+
+    @abstractmethod
+    def settled(self) -> Table:
+        """The same table with `Scattered` values collected: cheaper once than piece by piece."""
+
+    @abstractmethod
+    def compacted(self) -> Table:
+        """A copy, for a few rows of many, which a window would otherwise keep in memory whole."""
+
+    def without_rest_of(self, size: int) -> Table:
+        """This table, compacted if it is a small part of the `size` bytes that it was cut from."""
+        is_small = size and len(self) and 4 * self.row_bytes().sum() < size
+        return self.compacted() if is_small else self
+
+    @abstractmethod
+    def row_bytes(self) -> np.ndarray:
+        """About how large each row is."""
+
+    @abstractmethod
+    def spec(self) -> dict[str, Spec]:
+        """The dtypes and shapes of one row."""
+
+    @property
+    @abstractmethod
+    def keys(self) -> np.ndarray:
+        """A key for each row, as int64 [rows, 4]."""
+
+
+class Columns(Table):
+    """Named columns of equal length. Once gathered, a batch is a row whose values are arrays."""
+
+    def __init__(
+        self, columns: Mapping[str, LazyColumn], keys: np.ndarray, index: np.ndarray | None = None
+    ) -> None:
+        # Successive choices of rows compose in `index`; a column follows it only when asked for.
+        self._columns, self._keys, self._index = columns, keys, index
+        self._settled: Columns | None = None
+
+    def __len__(self) -> int:
+        return len(self._keys if self._index is None else self._index)
+
+    def __getitem__(self, name: str) -> Column:
+        table = self.settled() if isinstance(self._columns[name], Scattered) else self
+        return table.lazy(name)
+
+    def lazy(self, name: str) -> Any:
+        """A column for `with_columns`, which may be `Scattered`."""
+        return self._chosen(self._columns[name])
+
+    def settled(self) -> Columns:
+        if not any(isinstance(column, Scattered) for column in self._columns.values()):
+            return self
+        if self._settled is None:
+            self._settled = Columns(_merged([self], lambda _, own: collected(own[0])), self.keys)
+        return self._settled
+
+    def compacted(self) -> Columns:
+        columns = {name: column.copy() for name, column in self.columns.items()}
+        return Columns(columns, self.keys.copy())
+
+    def _chosen(self, column: Any) -> Any:
+        if self._index is None:
+            return column
+        if isinstance(column, np.ndarray) and column.flags.c_contiguous:
+            return column.take(self._index, axis=0)  # Several times quicker than indexing.
+        return column[self._index]
+
+    @property
+    def keys(self) -> np.ndarray:
+        return self._chosen(self._keys)
+
+    @property
+    def columns(self) -> dict[str, Column]:
+        return {name: self[name] for name in self._columns}
+
+    @property
+    def kinds(self) -> dict[str, Kind]:
+        return {name: kind_of(column) for name, column in self._columns.items()}
+
+    def lengths(self, name: str) -> np.ndarray:
+        """The length of each row of a sequence column, or of an array of [rows, length, ...]."""
+        column = self._columns[name]
+        if isinstance(column, Ragged | Scattered):
+            return self._chosen(column.lengths)
+        if column.ndim < 2:
+            raise DataError(f"column {name!r} holds single values, so it has no length")
+        return np.full(len(self), column.shape[1])
+
+    def with_columns(
+        self, changes: Mapping[str, LazyColumn], keys: np.ndarray | None = None
+    ) -> Columns:
+        """These rows with some columns replaced or added, and with other keys if given."""
+        names = {**self._columns, **changes}
+        columns = {name: changes[name] if name in changes else self.lazy(name) for name in names}
+        return Columns(columns, self.keys if keys is None else keys)
+
+    def renamed(self, names: Mapping[str, str]) -> Columns:
+        """Only the columns in `names`, each under the name that it maps to."""
+        columns = {new: self._columns[old] for old, new in names.items()}
+        return Columns(columns, self._keys, self._index)
+
+    def take(self, index: Index) -> Columns:
+        if self._index is not None:
+            return Columns(self._columns, self._keys, self._index[index])
+        if isinstance(index, slice):
+            columns = {name: column[index] for name, column in self._columns.items()}
+            return Columns(columns, self._keys[index])
+        return Columns(self._columns, self._keys, index)
+
+    def join(self, others: Sequence[Columns]) -> Columns:
+        parts = [self, *others]
+        for other in others:
+            if other._columns.keys() != self._columns.keys():
+                raise DataError(
+                    f"some examples have the columns {list(self._columns)} and others"
+                    f" {list(other._columns)}"
+                )
+        return Columns(_merged(parts, join_columns), np.concatenate([p.keys for p in parts]))
+
+    def gather(self) -> Columns:
+        return self
+
+    def row_bytes(self) -> np.ndarray:
+        sizes = np.zeros(len(self), np.int64)
+        for column in self._columns.values():
+            if isinstance(column, Ragged | Scattered):
+                sizes += self._chosen(column.lengths) * bytes_per_value(column)
+            else:
+                size = bytes_per_row(column)
+                sizes += size if isinstance(size, int) else self._chosen(size)
+        return sizes
+
+    def spec(self) -> dict[str, Spec]:
+        return {name: spec_of(column) for name, column in self._columns.items()}
+
+    def owned(self) -> Columns:
+        """A copy that a user may keep and change without touching any buffer of ours."""
+        columns = {
+            name: column if isinstance(column, Bytes) else column.copy()
+            for name, column in self.columns.items()
+        }
+        return Columns(columns, self.keys)
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        """A dict for each row."""
+        rows: list[dict[str, Any]] = [{} for _ in range(len(self))]
+        for name, column in self.columns.items():  # Twice as quick as dict(zip(...)) for each row.
+            for row, value in zip(rows, column, strict=True):
+                row[name] = value
+        return iter(rows)
+
+
+def _merged(
+    tables: Sequence[Columns], merge: Callable[[str, list[LazyColumn]], LazyColumn]
+) -> dict[str, LazyColumn]:
+    """For each name, `merge` of the tables' columns, which must keep their rows in order."""
+    # Fields of one line lie interleaved in one buffer. Merged as one column, they are a memcpy of
+    # each buffer; merged apart, each would be a gather.
+    sharing: dict[object, list[str]] = {}
+    for name in tables[0]._columns:
+        sharing.setdefault(tuple(holder_of(t._columns[name]) for t in tables), []).append(name)
+    columns: dict[str, LazyColumn] = {}
+    for names in sharing.values():
+        merged = merge(names[0], [interleaved([t.lazy(name) for name in names]) for t in tables])
+        columns |= {name: merged[i :: len(names)] for i, name in enumerate(names)}
+    return {name: columns[name] for name in tables[0]._columns}
+
+
+EMPTY = Columns({}, make_keys(0, np.zeros(0)))
+
+
+def join_tables(tables: Sequence[Table]) -> Table:
+    filled = [table for table in tables if len(table)]
+    if len(filled) <= 1:
+        return filled[0] if filled else EMPTY
+    if len(set(map(type, filled))) > 1:
+        filled = [table.gather() for table in filled]
+    return filled[0].join(filled[1:])

@@ -1,0 +1,1 @@
+"""The protobuf messages inside TFRecord files."""

@@ -1,0 +1,1 @@
+"""tensor2tensor's dataset splits, of examples and of video."""

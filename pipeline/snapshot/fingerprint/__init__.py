@@ -1,0 +1,1 @@
+"""Deciding whether a stored snapshot is still what its recipe gives."""

@@ -1,0 +1,1 @@
+"""How a snapshot's rows are laid out in files."""

@@ -1,0 +1,102 @@
+"""Flat arrays as bytes. Each function treats many blocks at once, to spread NumPy's call cost."""
+
+from itertools import chain, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pipeline.columns.scattered import ArrayStore
+from pipeline.columns.values import object_column
+from pipeline.snapshot.format.objects import pack_objects, raw_bytes, unpack_objects
+
+INT64 = np.dtype("<i8")
+
+
+class Vector(NamedTuple):
+    """An array, cut into blocks. Integers have a plane for each byte that they need, the lowest
+    first, and a base to add. Anything else is one plane."""
+
+    bases: list[int]  # For each block.
+    planes: list[list[Any]]  # The bytes of each plane in each block.
+
+
+def is_narrowed(dtype: np.dtype) -> bool:
+    return dtype.kind in "iu" and dtype.itemsize > 1
+
+
+def encode_array(flat: np.ndarray, borders: np.ndarray) -> Vector:
+    """A block for the values between each two `borders`."""
+    spans, base = list(pairwise(borders.tolist())), 0
+    planes: list[list[Any]]
+    if flat.dtype.hasobject:
+        planes = [[pack_objects(flat[start:stop].tolist()) for start, stop in spans]]
+    elif is_narrowed(flat.dtype):
+        base, whole = _byte_planes(flat)
+        planes = [[plane[start:stop] for start, stop in spans] for plane in whole]
+    else:
+        planes = [[raw_bytes(flat[start:stop]).data for start, stop in spans]]
+    return Vector([base] * len(spans), planes)
+
+
+def _byte_planes(integers: np.ndarray) -> tuple[int, list[memoryview]]:
+    native = integers.astype(integers.dtype.newbyteorder("="), copy=False)
+    unsigned, base = native.view(f"u{native.itemsize}"), 0
+    largest = int(unsigned.max(initial=0))
+    if native.dtype.kind == "i" and largest >> (8 * native.itemsize - 1):
+        base = int(native.min())
+        unsigned = unsigned + unsigned.dtype.type(-base)
+        largest = int(unsigned.max())
+    rest = unsigned.astype(np.min_scalar_type(largest))
+    planes = [rest.astype(np.uint8).data]
+    for _ in range(8, largest.bit_length(), 8):
+        rest >>= rest.dtype.type(8)
+        planes.append(rest.astype(np.uint8).data)
+    return base, planes
+
+
+def decode_array(dtype: np.dtype, vector: Vector) -> np.ndarray:
+    """The blocks end to end, in a new, writable array."""
+    if is_narrowed(dtype):
+        planes = Planes(dtype, vector)
+        planes.copy_all(values := np.empty(planes.shape, dtype))
+        return values
+    if dtype.hasobject:
+        objects = chain.from_iterable(map(unpack_objects, vector.planes[0]))
+        return object_column(objects).astype(dtype, copy=False)
+    return np.frombuffer(bytearray().join(vector.planes[0]), dtype)
+
+
+class Planes:
+    """The integers of some blocks, left in their planes until asked for. It is a `Store`."""
+
+    def __init__(self, dtype: np.dtype, vector: Vector) -> None:
+        joined = b"".join(chain.from_iterable(vector.planes))
+        self._planes = np.frombuffer(joined, np.uint8).reshape(len(vector.planes), -1)
+        self._bases = np.array(vector.bases, dtype) if any(vector.bases) else None
+        self._sizes = list(map(len, vector.planes[0]))
+        self.dtype, self.shape = dtype, self._planes.shape[1:]
+
+    def copy_all(self, target: np.ndarray) -> None:
+        target[...] = _whole_numbers(self._planes)
+        if self._bases is not None:
+            target += np.repeat(self._bases, self._sizes)
+
+    def copy_spans(self, starts: np.ndarray, lengths: np.ndarray, target: np.ndarray) -> None:
+        width, size = self._planes.shape
+        in_each_plane = (starts + size * np.arange(width)[:, None]).ravel()
+        picked = np.empty((width, len(target)), np.uint8)
+        ArrayStore(self._planes.ravel()).copy_spans(
+            in_each_plane, np.tile(lengths, width), picked.ravel()
+        )
+        target[...] = _whole_numbers(picked)
+        if self._bases is not None:
+            blocks = np.searchsorted(np.cumsum(self._sizes[:-1]), starts, "right")
+            target += np.repeat(self._bases[blocks], lengths)
+
+
+def _whole_numbers(planes: np.ndarray) -> np.ndarray:
+    numbers, dtype = planes[-1], np.min_scalar_type(256 ** len(planes) - 1)
+    for plane in reversed(planes[:-1]):
+        numbers = np.multiply(numbers, 256, dtype=dtype)  # NumPy's shift is slower.
+        numbers += plane
+    return numbers

@@ -1,0 +1,1 @@
+"""The folders that hold snapshots, and who may write in them."""

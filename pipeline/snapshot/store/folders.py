@@ -1,0 +1,258 @@
+"""A folder of files, on disk or on an object store, with the few operations that snapshots need."""
+
+from __future__ import annotations
+
+import errno
+import os
+import posixpath
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from pipeline.engine.pool import Pool, Task
+from pipeline.snapshot.options import pinned
+from pipeline.sources.files.finding import PathLike, filesystem, is_url
+
+_SYNC_BYTES, _SYNC_SHARE = 1 << 20, 1 / 8  # A large file is synced ever more rarely.
+
+# The bytes between each start and its stop. It may run on any thread.
+ReadRanges = Callable[[list[int], list[int]], list[bytes]]
+
+
+def folder_at(path: PathLike) -> Folder:
+    return RemoteFolder(path) if is_url(path := pinned(path)) else Folder(path)
+
+
+@contextmanager
+def explaining_full_disk(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        cause = (
+            f"no room to write the snapshot ({os.strerror(error.errno)}). Free some space or"
+            " choose another path; finished snapshots are unharmed"
+        )
+        raise OSError(error.errno, cause, path) from None
+
+
+@dataclass(frozen=True)
+class Folder:
+    """A folder on a disk."""
+
+    path: str
+
+    def child(self, name: str) -> Folder:
+        return type(self)(self.path_of(name))
+
+    def path_of(self, name: str) -> str:
+        return os.path.join(self.path, name)
+
+    def under(self, prefix: str) -> Folder:
+        """This folder's whole path, inside `prefix`."""
+        inner = self.path.rpartition("://")[2].lstrip("/")
+        return folder_at(f"{prefix.removesuffix('/')}/{inner}") if prefix else self
+
+    def names(self) -> list[str]:
+        try:
+            return sorted(os.listdir(self.path))
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    def size(self, name: str) -> int:
+        return os.stat(self.path_of(name)).st_size
+
+    def modified(self, name: str) -> float:
+        return os.stat(self.path_of(name)).st_mtime
+
+    def read(self, name: str) -> bytes:
+        with open(self.path_of(name), "rb") as file:
+            return file.read()
+
+    def range_reader(self, name: str) -> ReadRanges:
+        """It holds the file open for as long as it lives, so a rewrite cannot disturb it."""
+        descriptor = os.open(self.path_of(name), os.O_RDONLY)
+
+        def read(starts: list[int], stops: list[int]) -> list[bytes]:
+            return [_read_range(descriptor, *span) for span in zip(starts, stops, strict=True)]
+
+        weakref.finalize(read, os.close, descriptor).atexit = False
+        return read
+
+    def create(self, name: str) -> NewFile:
+        self.make()
+        return NewFile(self.path_of(name))
+
+    def put(self, name: str, data: bytes, temporary: str, *, durable: bool = True) -> None:
+        """Makes a file appear, or change, all at once."""
+        file = self.create(temporary)
+        try:
+            file.write(data)
+            file.finish(durable)
+            os.replace(file.path, self.path_of(name))
+        except BaseException:
+            file.discard()
+            raise
+        if durable:
+            self.sync()
+
+    def make(self) -> None:
+        with explaining_full_disk(self.path):
+            os.makedirs(self.path, exist_ok=True)
+
+    def sync(self) -> None:
+        """Makes the names in the folder last through a power cut."""
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Not every mount can.
+                raise
+        finally:
+            os.close(descriptor)
+
+    def remove(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            os.remove(self.path_of(name))
+
+    def remove_if_empty(self) -> None:
+        with suppress(OSError):
+            os.rmdir(self.path)
+
+
+def _read_range(descriptor: int, start: int, stop: int) -> bytes:
+    data = b""
+    while more := os.pread(descriptor, stop - start - len(data), start + len(data)):
+        if len(data := data + more) == stop - start:
+            break
+    return data
+
+
+class NewFile:
+    """A file being written on a disk."""
+
+    def __init__(self, path: str) -> None:
+        self.path, self.size = path, 0
+        self._synced, self._syncer = 0, Pool(1)
+        self._sync: Task[None] | None = None
+        with explaining_full_disk(path):
+            # Unbuffered, so that a forked child has nothing to flush into it.
+            self._file: Any = open(path, "wb", buffering=0)  # noqa: SIM115
+
+    def write(self, data: bytes) -> None:
+        rest = memoryview(data)
+        with explaining_full_disk(self.path):
+            while rest:
+                rest = rest[self._file.write(rest) :]
+            self.size += len(data)
+            is_due = self.size - self._synced >= max(_SYNC_BYTES, _SYNC_SHARE * self._synced)
+            if is_due and (not self._sync or self._sync.done):
+                self._check_sync()
+                # A thread waits for the disk meanwhile, which leaves little for `finish`.
+                self._sync, self._synced = Task(partial(os.fsync, self._file.fileno())), self.size
+                self._syncer.submit(self._sync)
+
+    def _check_sync(self) -> None:
+        if self._sync:  # The system reports a failed write to one `fsync` only.
+            self._sync.result()
+
+    def _stop_syncing(self) -> None:
+        self._syncer.close()
+        self._syncer.join()
+
+    def finish(self, durable: bool = True) -> None:
+        with explaining_full_disk(self.path), self._file:
+            self._stop_syncing()
+            self._check_sync()
+            if durable:
+                os.fsync(self._file.fileno())
+
+    def discard(self) -> None:
+        self._stop_syncing()
+        with suppress(OSError):
+            self._file.close()
+            os.remove(self.path)
+
+
+class RemoteFolder(Folder):
+    """A prefix on an object store, where a file appears whole or not at all."""
+
+    @property
+    def _store(self) -> Any:
+        store = filesystem(self.path)
+        store.invalidate_cache()
+        return store
+
+    def path_of(self, name: str) -> str:
+        return f"{self.path}/{name}"
+
+    def names(self) -> list[str]:
+        try:
+            paths = self._store.ls(self.path, detail=False)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        return sorted(posixpath.basename(path.rstrip("/")) for path in paths)
+
+    def size(self, name: str) -> int:
+        return self._store.size(self.path_of(name))
+
+    def modified(self, name: str) -> float:
+        return self._store.modified(self.path_of(name)).timestamp()
+
+    def read(self, name: str) -> bytes:
+        return self._store.cat_file(self.path_of(name))
+
+    def range_reader(self, name: str) -> ReadRanges:
+        store, path = self._store, self.path_of(name)
+
+        def read(starts: list[int], stops: list[int]) -> list[bytes]:
+            parts = store.cat_ranges([path] * len(starts), starts, stops)  # All at once.
+            for part in parts:
+                if isinstance(part, Exception):
+                    raise part
+            return parts
+
+        return read
+
+    def create(self, name: str) -> NewFile:
+        return _Upload(self._store, self.path_of(name))
+
+    def put(self, name: str, data: bytes, temporary: str, *, durable: bool = True) -> None:
+        self._store.pipe_file(self.path_of(name), data)
+
+    def make(self) -> None:
+        pass
+
+    def sync(self) -> None:
+        pass
+
+    def remove(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            self._store.rm_file(self.path_of(name))
+
+    def remove_if_empty(self) -> None:
+        pass
+
+
+class _Upload(NewFile):
+    def __init__(self, store: Any, path: str) -> None:
+        self.path, self.size = path, 0
+        self._file = store.open(path, "wb", autocommit=False)
+
+    def write(self, data: bytes) -> None:
+        self._file.write(data)
+        self.size += len(data)
+
+    def finish(self, durable: bool = True) -> None:
+        self._file.close()
+        self._file.commit()
+
+    def discard(self) -> None:
+        with suppress(OSError):
+            self._file.discard()
+        with suppress(AttributeError):
+            self._file.closed = True  # Or collecting it would send what is left.

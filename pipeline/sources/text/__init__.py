@@ -1,0 +1,1 @@
+"""Files of lines, and plain text."""

@@ -1,0 +1,1 @@
+"""Conversations and completions as ids with loss weights."""

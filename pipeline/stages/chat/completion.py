@@ -1,0 +1,81 @@
+"""A prompt and its completion become one sequence, with the loss on the completion alone."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pipeline.columns import Ragged
+from pipeline.columns.spans import copy_spans, offsets_of
+from pipeline.columns.table import Columns
+from pipeline.columns.values import as_sequences
+from pipeline.engine.block import NO_COUNTS, Counts
+from pipeline.engine.stage import Kinds, Stage
+from pipeline.stages.rowwise.base import RowWise
+from pipeline.stages.rowwise.tokenize import Tokenize
+
+IDS, LOSS_WEIGHTS = "ids", "loss_weights"
+
+
+def tokenize_completion(
+    upstream: Stage, tokenizer: Any, prompt: str, completion: str, bos: bool, eos: bool
+) -> Stage:
+    # Each is encoded alone, so the prompt has the ids that it will have when the model is used.
+    if prompt == completion:
+        raise ValueError("tokenize_completion: the prompt and the completion must be two columns")
+    stage = Tokenize(upstream, {prompt: tokenizer}, bos, False)
+    return JoinCompletion(Tokenize(stage, {completion: tokenizer}, False, eos), prompt, completion)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class WeightedIds(RowWise):
+    """A stage that puts `ids` and `loss_weights` in the place of the columns that it reads."""
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        raise NotImplementedError
+
+    def __post_init__(self) -> None:
+        if self.level != "examples":
+            raise ValueError(f"{self.name} works on examples; call it before pack, bucket or batch")
+        self._others(self.upstream.kinds or ())
+
+    def _others(self, names: Iterable[str]) -> list[str]:
+        others = [name for name in names if name not in self.reads]
+        if taken := {IDS, LOSS_WEIGHTS} & {*others}:
+            raise ValueError(f"{self.name}: the column {min(taken)!r} exists; rename() it first")
+        return others
+
+    @property
+    def kinds(self) -> Kinds | None:
+        kinds = self.upstream.kinds
+        if kinds is None:
+            return None
+        others = {name: kinds[name] for name in self._others(kinds)}
+        return {**others, IDS: "sequence", LOSS_WEIGHTS: "sequence"}
+
+    def replaced(self, table: Columns, ids: Ragged, weights: np.ndarray) -> Columns:
+        others = table.renamed({name: name for name in self._others(table.kinds)})
+        return others.with_columns({IDS: ids, LOSS_WEIGHTS: Ragged(weights, ids.offsets)})
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class JoinCompletion(WeightedIds):
+    name = "tokenize_completion"
+    prompt: str
+    completion: str
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return (self.prompt, self.completion)
+
+    def apply(self, table: Columns) -> tuple[Columns, Counts]:
+        parts = [as_sequences(table[name]) for name in self.reads]
+        lengths = np.stack([part.lengths for part in parts], axis=1).reshape(-1)
+        borders = offsets_of(lengths)
+        ids = np.empty(borders[-1], np.int32)
+        for i, part in enumerate(parts):
+            copy_spans(part.buffer, part.starts, ids, borders[i:-1:2], part.lengths)
+        weights = np.repeat(np.tile(np.array([0, 1], np.float32), len(table)), lengths)
+        return self.replaced(table, Ragged(ids, borders[::2]), weights), NO_COUNTS

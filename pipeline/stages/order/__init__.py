@@ -1,0 +1,1 @@
+"""Stages that choose, repeat and reorder rows."""

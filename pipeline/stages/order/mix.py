@@ -1,0 +1,186 @@
+"""Mixing: several datasets become one stream, in set proportions."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from math import inf, isfinite
+from typing import Any
+
+import numpy as np
+
+from pipeline.columns.groups import Groups
+from pipeline.columns.hashing import uniform
+from pipeline.columns.spans import offsets_of
+from pipeline.columns.table import SOURCE, Table, join_tables
+from pipeline.engine.block import BLOCK_BYTES, Counts, Step, Steps, add_counts
+from pipeline.engine.checks import one_of
+from pipeline.engine.stage import Kinds, Level, Request, Stage
+from pipeline.engine.windows import WindowReader
+from pipeline.stages.order.mix_rows import Marker, innermost, stems_of_segments, tokens_in
+from pipeline.stages.order.repeat import Repeat
+
+_STEP_ROWS, _STEP_BATCHES = 8192, 128
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Mix(Stage):
+    """Each source has a clock, which its examples advance by their size over its weight.
+
+    An example leaves at a random moment of its own stretch of time. Merging by those moments is
+    one sort, and keeps every prefix of the output close to the weights.
+    """
+
+    name = "mix"
+    sources: tuple[Stage, ...] = field(repr=False)
+    weights: tuple[float, ...]
+    seed: int = 0
+    by: str = "examples"
+    stop: str = "all"
+    source_column: str | None = None
+
+    def __post_init__(self) -> None:
+        one_of("by", self.by, ("examples", "tokens"))
+        one_of("stop", self.stop, ("all", "first"))
+        if len(self.weights) != len(self.sources):
+            raise ValueError(f"mix: {len(self.weights)} weights for {len(self.sources)} datasets")
+        if not all(isfinite(w) and w >= 0 for w in self.weights) or not any(self.weights):
+            raise ValueError(f"mix: weights must not be negative, nor all 0: {list(self.weights)}")
+        if len({source.level for source in self.sources}) > 1:
+            raise ValueError("mix: the datasets must all be of examples, of rows or of batches")
+        known = [dict(source.kinds) for source in self.sources if source.kinds is not None]
+        for kinds in known:
+            if kinds != known[0]:
+                raise ValueError(f"mix: the columns differ, {known[0]} and {kinds}; see rename()")
+            self.check_columns(kinds)
+
+    def check_columns(self, kinds: Kinds) -> None:
+        has_tokens = "sequence" in kinds.values() or stems_of_segments(kinds, self.level)
+        if self.by == "tokens" and not has_tokens:
+            raise ValueError("mix by tokens needs sequences: call it just after tokenize()")
+        if self.source_column in kinds:
+            raise ValueError(f"mix: the column {self.source_column!r} exists already")
+
+    @property
+    def inputs(self) -> tuple[Stage, ...]:
+        return self.sources
+
+    @property
+    def _weighted(self) -> dict[int, Stage]:
+        return {i: source for i, source in enumerate(self.sources) if self.weights[i]}
+
+    @property
+    def level(self) -> Level:
+        return self.sources[0].level
+
+    @property
+    def kinds(self) -> Kinds | None:
+        added: Kinds = {self.source_column: "fixed"} if self.source_column else {}
+        return self.sources[0].kinds and {**self.sources[0].kinds, **added}
+
+    @property
+    def length(self) -> int | None:
+        lengths = [source.length for source in self._weighted.values()]
+        return None if self.stop == "first" or None in lengths else sum(filter(None, lengths))
+
+    @property
+    def endless(self) -> bool:
+        return (any if self.stop == "all" else all)(s.endless for s in self._weighted.values())
+
+    def parameters(self) -> dict[str, Any]:
+        return {name: value for name, value in super().parameters().items() if name != "sources"}
+
+    def __repr__(self) -> str:
+        recipes = ", ".join(".".join(source.recipe()) for source in self.sources)
+        return super().__repr__().replace("(", f"([{recipes}], ", 1)
+
+    def refreshed(self) -> Stage:
+        fresh = tuple(source.refreshed() for source in self.sources)
+        return self if fresh == self.sources else replace(self, sources=fresh)
+
+    def locate(self, key: np.ndarray) -> str:
+        key = key.copy()
+        key[SOURCE], source = divmod(key[SOURCE], len(self.sources))
+        return self.sources[source].locate(key)
+
+    def steps(self, request: Request, state: Any) -> Steps:
+        # For each source: its position, and the rows and units delivered. Empty once it has ended.
+        progress = list([(None, 0, 0)] * len(self.sources) if state is None else state)
+        if not progress:
+            return
+        with ExitStack() as stack:
+            feeds = [_Feed(self, i, request, *progress[i]) for i in self._weighted]
+            for feed in feeds:
+                stack.enter_context(feed.reader)
+            while progress and any(feed.more() for feed in feeds):
+                # Up to the horizon, every moment is known.
+                horizon = end = inf
+                for feed in feeds:
+                    latest, last = feed.look_ahead()
+                    if not last:
+                        horizon = min(horizon, latest)
+                    elif self.stop == "first":
+                        end = min(end, latest)
+                taken = [feed.take_until(min(horizon, end)) for feed in feeds]
+                tables, moments, counts = zip(*taken, strict=True)
+                for feed in feeds:
+                    progress[feed.index] = (feed.reader.position, feed.rows, feed.units)
+                if end <= horizon and end < inf:
+                    progress = []
+                order = np.argsort(np.concatenate(moments), kind="stable")
+                yield Step(join_tables(tables).take(order), tuple(progress), add_counts(*counts))
+
+
+class _Feed:
+    """One source of a mixture as it is read, with the rows and units that it has delivered."""
+
+    def __init__(
+        self, mix: Mix, index: int, request: Request, position: Any, rows: int, units: int
+    ) -> None:
+        source = mix.sources[index]
+        self.index, self.rows, self.units = index, rows, units
+        self.reader = WindowReader(source, request, position, across_passes=True)
+        self._mix, self._seed = mix, mix.seed_for(mix.seed, request.order_epoch, index)
+        step_rows = _STEP_BATCHES if mix.level == "batches" else _STEP_ROWS
+        self._wanted = 1 + int(step_rows * mix.weights[index] / max(mix.weights))
+        self._repeats = any(isinstance(stage, Repeat) for stage in source.lineage())
+        self._mark = Marker(mix, index, mix.source_column)
+        self._error: Exception | None = None  # It waits until the rows before it have left.
+
+    def more(self) -> bool:
+        try:
+            return self._error is not None or self.reader.more()
+        except Exception as error:
+            self._error = error
+            return True
+
+    def look_ahead(self) -> tuple[float, bool]:
+        """Gives the next rows their moments. Returns the latest, and whether it is the last."""
+        try:
+            rows, last = self.reader.look_ahead(self._wanted, 4 * BLOCK_BYTES)
+        except Exception as error:
+            self._error, rows = error, self.reader.fill(0)
+        if self._error and not rows:
+            raise self._error
+        self._last, mix = not self._error and last, self._mix
+        self._table = self.reader.peek(rows)
+        if rows:
+            mix.check_columns(innermost(self._table).kinds)
+        self._tokens = tokens_in(self._table, mix.level)
+        sizes = np.maximum(self._tokens, 1) if mix.by == "tokens" else np.ones(rows, int)
+        self._starts = self.units + offsets_of(sizes)
+        within = uniform(self.rows + np.arange(rows), self._seed) * sizes
+        self._moments = (self._starts[:-1] + within) / mix.weights[self.index]
+        return self._moments[-1] if rows else -inf, self._last
+
+    def take_until(self, moment: float) -> tuple[Table, np.ndarray, Counts]:
+        """The rows that have left by then, their moments, and the counts that go with them."""
+        rows = int(np.searchsorted(self._moments, moment, "right"))
+        table = self._mark(self._table.take(slice(0, rows)), self._mix.level)
+        counts = dict(self.reader.consume(rows, table).counts)
+        self.rows, self.units = self.rows + rows, int(self._starts[rows])
+        passes = counts.pop("passes", 0)
+        if self._last and 0 < rows == len(self._moments) and not self._repeats:
+            passes = 1
+        examples = table.example_counts().sum() if isinstance(table, Groups) else rows
+        own = {"examples": examples, "tokens": self._tokens[:rows].sum(), "passes": passes}
+        by_source = {f"{name}_by_source/{self.index}": int(count) for name, count in own.items()}
+        return table, self._moments[:rows], add_counts(counts, by_source)

@@ -1,0 +1,1 @@
+"""Stages that treat each row on its own."""

@@ -1,0 +1,134 @@
+"""Stages that treat each row alone, so that chunks may reach them in any order."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+from pipeline.columns.gather import EXAMPLE_MASK, SEGMENT_IDS, SEGMENT_POS
+from pipeline.columns.table import Columns, Table
+from pipeline.engine.block import (
+    NO_COUNTS,
+    Block,
+    Counts,
+    Cursor,
+    Step,
+    Steps,
+    further,
+    split_blocks,
+)
+from pipeline.engine.checks import need_columns
+from pipeline.engine.stage import Kinds, Request, Transform
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class RowWise(Transform):
+    """Subclasses write `apply`. The state is the upstream position."""
+
+    @abstractmethod
+    def apply(self, table: Columns) -> tuple[Columns, Counts]:
+        """A pure function of some rows, of which there is at least one."""
+
+    @property
+    def length(self) -> int | None:
+        return self.upstream.length
+
+    @property
+    def chunks(self) -> range | None:
+        return self.upstream.chunks
+
+    @property
+    def keeps_rows(self) -> bool:
+        """Whether every row in gives one row out."""
+        return True
+
+    @property
+    def own_threads(self) -> int | None:
+        """None to run on the shared threads, 0 to run serially, or threads of its own."""
+        return None
+
+    def slice(self, start: int, stop: int) -> Table | None:
+        table = self.upstream.slice(start, stop) if self.keeps_rows else None
+        return None if table is None else self.apply(table.gather())[0]
+
+    def sized(self, blocks: Cursor) -> Iterable[Block]:
+        """The blocks, in the size that suits `apply`."""
+        return split_blocks(blocks)
+
+    def advanced(self, state: Any, rows: int) -> Any:
+        passes_on = state and self.keeps_rows and self.level != "examples"
+        return further(state, rows) if passes_on else None
+
+    def step_of(self, block: Block) -> Step:
+        if not len(block.table):
+            return block.step(block.table)
+        return self.step_with(block, *self.apply(block.table.gather()))
+
+    def step_with(self, block: Block, table: Columns, counts: Counts) -> Step:
+        """The step for what was made of `block`, which must not keep all of that in memory."""
+        size = int(block.table.row_bytes().sum()) if self.level == "examples" else 0
+        return block.step(table.without_rest_of(size), counts)
+
+    def steps(self, request: Request, state: Any) -> Steps:
+        with closing(self.upstream.open(request, state)) as blocks:
+            yield from request.workers.map(
+                self.step_of, self.sized(blocks), self.name, threads=self.own_threads
+            )
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Renaming(RowWise):
+    @abstractmethod
+    def names(self, kinds: Kinds) -> dict[str, str]:
+        """The new name of each column that is kept."""
+
+    def __post_init__(self) -> None:
+        if self.upstream.kinds is not None:
+            self.names(self.upstream.kinds)
+
+    @property
+    def kinds(self) -> Kinds | None:
+        kinds = self.upstream.kinds
+        return kinds and {new: kinds[old] for old, new in self.names(kinds).items()}
+
+    @property
+    def own_threads(self) -> int | None:
+        return 0 if self.level == "examples" else None  # Only plans leave work to do here.
+
+    def sized(self, blocks: Cursor) -> Iterable[Block]:
+        return blocks if self.level == "examples" else split_blocks(blocks)
+
+    def apply(self, table: Columns) -> tuple[Columns, Counts]:
+        return table.renamed(self.names(table.kinds)), NO_COUNTS
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Select(_Renaming):
+    name = "select"
+    columns: tuple[str, ...]
+
+    def names(self, kinds: Kinds) -> dict[str, str]:
+        need_columns(self.name, self.columns, kinds)
+        # `shard` may add the mask, and a filler batch must not pass for examples.
+        mask = [EXAMPLE_MASK] if self.level != "examples" and EXAMPLE_MASK in kinds else []
+        return {name: name for name in (*self.columns, *mask)}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Rename(_Renaming):
+    name = "rename"
+    columns: Mapping[str, str]
+
+    @property
+    def fills(self) -> Mapping[str, Any]:
+        return {self.columns.get(name, name): fill for name, fill in self.upstream.fills.items()}
+
+    def names(self, kinds: Kinds) -> dict[str, str]:
+        need_columns(self.name, self.columns, kinds)
+        suffixes = (SEGMENT_IDS, SEGMENT_POS) if self.level != "examples" else ()
+        companions = {old + s: new + s for old, new in self.columns.items() for s in suffixes}
+        names = {name: {**companions, **self.columns}.get(name, name) for name in kinds}
+        if len(set(names.values())) < len(names):
+            raise ValueError(f"rename: two columns would share a name in {list(names.values())}")
+        return names

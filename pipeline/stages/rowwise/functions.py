@@ -1,0 +1,238 @@
+"""Stages that run the user's functions."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from pipeline.columns.conversion import REUSABLE, as_column, detached
+from pipeline.columns.table import EMPTY, Columns, salted
+from pipeline.columns.values import Column, object_column
+from pipeline.engine.block import BLOCK_BYTES, Block, Step, Steps, further, split_blocks
+from pipeline.engine.stage import SETTING, Kinds, Request, Transform
+from pipeline.engine.threads import Workers
+from pipeline.engine.windows import WindowReader
+
+_Row = dict[str, Any]
+_Function = Callable[[_Row], Any]
+
+_CALLS_PER_BLOCK = 512  # Few enough that a slow function's first result comes soon.
+_MAP_BLOCK_ROWS = 4096  # With `BLOCK_BYTES`, it decides what a seeded `map_blocks` draws.
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Calling(Transform):
+    function: Callable[..., Any]
+    seed: int | None = None
+    threads: int | None = field(default=None, metadata=SETTING)
+
+    def __post_init__(self) -> None:
+        if not callable(self.function):
+            raise TypeError(f"{self.name} needs a function, not {self.function!r}")
+
+    @property
+    def chunks(self) -> range | None:
+        return self.upstream.chunks
+
+    def _named_columns(self, result: Any) -> Mapping[str, Any]:
+        if not isinstance(result, Mapping):
+            raise TypeError(
+                f"{self.name}: the function must return a dict of columns,"
+                f" not {type(result).__name__}"
+            )
+        return result
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _PerRow(_Calling):
+    @abstractmethod
+    def results(self, function: _Function, rows: list[_Row], workers: Workers) -> Iterator[Any]:
+        """What is kept of `function`'s result for each row. This loop is the cost of a row."""
+
+    @abstractmethod
+    def collect(self, block: Block, table: Columns, results: list[Any]) -> Steps:
+        """The step for `block`, whose gathered rows `table` gave `results`."""
+
+    def steps(self, request: Request, state: Any) -> Steps:
+        with closing(self.upstream.open(request, state)) as blocks:
+            for block in split_blocks(blocks, 4 * BLOCK_BYTES, _CALLS_PER_BLOCK):
+                if not len(table := block.table.gather()):
+                    yield block.step(EMPTY)
+                    continue
+                results, error = self._call_all(table, request.workers)
+                if done := len(results):
+                    yield from self.collect(block.head(done), table.take(slice(0, done)), results)
+                if error is not None:
+                    _note(error, f"in {self.name}, at {self.locate(table.keys[done])}")
+                    raise error
+
+    def _call_all(self, table: Columns, workers: Workers) -> tuple[list[Any], Exception | None]:
+        """The results up to the first error, and that error."""
+        rows = list(self.upstream.outputs(table.owned()))
+        seeds = None if self.seed is None else self.row_seeds(self.seed, table)
+
+        def call(part: slice) -> tuple[list[Any], Exception | None]:
+            function = self.function if seeds is None else _seeded(self.function, seeds[part])
+            results: list[Any] = []
+            try:
+                results.extend(self.results(function, rows[part], workers))
+            except Exception as error:
+                return results, error
+            return results, None
+
+        size = max(1, len(rows) // (4 * self.threads) if self.threads else len(rows))
+        parts = (slice(at, at + size) for at in range(0, len(rows), size))
+        results = []
+        for some, error in workers.map(call, parts, self.name, threads=self.threads or 0):
+            results += some
+            if error is not None:
+                return results, error
+        return results, None
+
+
+def _seeded(function: Callable[..., Any], seeds: np.ndarray) -> _Function:
+    from pipeline.stages.rowwise.generators import generators  # It imports `numpy.random`.
+
+    following = generators(seeds)
+    return lambda row: function(row, next(following))
+
+
+def _note(error: Exception, note: str) -> None:
+    if hasattr(error, "add_note"):  # From Python 3.11.
+        error.add_note(note)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Map(_PerRow):
+    name = "map"
+    keeps_rows = True
+
+    @property
+    def kinds(self) -> Kinds | None:
+        return None
+
+    @property
+    def length(self) -> int | None:
+        return self.upstream.length
+
+    def advanced(self, state: Any, rows: int) -> Any:
+        return further(state, rows) if state and self.level != "examples" else None
+
+    def results(self, function: _Function, rows: list[_Row], workers: Workers) -> Iterator[_Row]:
+        check = workers.check
+        for row in rows:
+            check()
+            given = {**row}
+            result = function(row)
+            # Results are collected later, by when the function may have reused a dict or a buffer.
+            result = {**(result if type(result) is dict else self._named_columns(result))}
+            for name in result:
+                value = result[name]
+                if type(value) in REUSABLE and value is not given.get(name):
+                    result[name] = detached(value)
+            yield result
+
+    def collect(self, block: Block, table: Columns, results: list[_Row]) -> Steps:
+        names = results[0].keys()
+        if set(map(len, results)) != {len(names)} or set().union(*results) != names:
+            odd = next(row for row, result in enumerate(results) if result.keys() != names)
+            yield from self.collect(block.head(odd), table.take(slice(0, odd)), results[:odd])
+            cause = f"map returned the columns {list(results[odd])}, after {list(names)}"
+            raise self.bad_row(table, odd, cause)
+        # A column of fixed-shape arrays stays one; any other array is a sequence.
+        shapes, kinds = table.spec(), table.kinds
+        columns: dict[str, Column] = {}
+        for name in names:
+            values = [result[name] for result in results]
+            if self.level == "batches":
+                columns[name] = object_column(values)
+            else:
+                fixed = kinds.get(name) == "fixed" and shapes[name].shape != ()
+                columns[name] = as_column(name, values, fixed=fixed)
+        yield block.step(Columns(columns, table.keys))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Filter(_PerRow):
+    name = "filter"
+    reason: str = "filter"
+
+    def results(self, function: _Function, rows: list[_Row], workers: Workers) -> Iterator[bool]:
+        check = workers.check
+        for row in rows:
+            check()
+            yield bool(function(row))
+
+    def collect(self, block: Block, table: Columns, results: list[bool]) -> Steps:
+        kept = block.table.take(np.flatnonzero(results))
+        dropped = len(results) - len(kept)
+        kept = kept.compacted() if len(kept) and dropped > len(kept) else kept
+        yield block.step(kept, {f"filtered/{self.reason}": dropped})
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class MapBlocks(_Calling):
+    name = "map_blocks"
+
+    @property
+    def kinds(self) -> Kinds | None:
+        return None
+
+    @property
+    def chunks(self) -> range | None:
+        return self.upstream.chunks if self.seed is None else None
+
+    def steps(self, request: Request, state: Any) -> Steps:
+        # Windows, not the source's blocks: what the function sees is then part of the recipe.
+        def windows(reader: WindowReader) -> Iterator[Block]:
+            try:
+                while reader.more():
+                    yield reader.read(_MAP_BLOCK_ROWS, BLOCK_BYTES)
+            except Exception:
+                # The rows before an error come out before it, unless their draws depend on the
+                # rest of their window. Having no end, it is made again whole on resuming.
+                if self.seed is None and (held := reader.fill(0)):
+                    yield reader.take(held)._replace(end=None)  # type: ignore[arg-type]
+                raise
+
+        with WindowReader(self.upstream, request._replace(window_by_window=True), state) as reader:
+            yield from request.workers.map(
+                self._apply, windows(reader), self.name, threads=self.threads or 0
+            )
+
+    def _apply(self, block: Block) -> Step:
+        table = block.table.gather()
+        if not len(table):
+            return block.step(table)
+        given = table.owned().columns
+        arguments: list[Any] = [{**given}]
+        if self.seed is not None:
+            arguments.append(np.random.default_rng(self.row_seeds(self.seed, table)[0]))
+        try:
+            result = self._named_columns(self.function(*arguments))
+        except Exception as error:
+            _note(error, f"in map_blocks, in {len(table)} rows from {self.locate(table.keys[0])}")
+            raise
+        columns = {name: _own_column(name, values, given) for name, values in result.items()}
+        lengths = {name: len(column) for name, column in columns.items()}
+        if len(set(lengths.values())) != 1:
+            raise ValueError(f"map_blocks: the columns returned must have one length: {lengths}")
+        rows, keys = next(iter(lengths.values())), table.keys
+        if rows != len(table):  # Which row came from which is unknown; a near one stands in.
+            keys = salted(keys[np.arange(rows) * len(table) // max(rows, 1)], np.arange(rows))
+        return block.step(
+            Columns(columns, keys), {"filtered/map_blocks": max(0, len(table) - rows)}
+        )
+
+
+def _own_column(name: str, values: Any, given: Mapping[str, Column]) -> Column:
+    """A column that stays as it is if the function reuses its buffers for the next block."""
+    column = as_column(name, values)
+    if column is given.get(name):
+        return column
+    if isinstance(column, np.ndarray) and column.dtype == object and column.ndim == 1:
+        return object_column(map(detached, column))
+    return column.copy()

@@ -1,0 +1,92 @@
+"""Text columns become ids."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pipeline.columns import Text
+from pipeline.columns.hashing import scramble
+from pipeline.columns.joining import interleaved
+from pipeline.columns.table import Columns
+from pipeline.columns.values import Column
+from pipeline.engine.block import BLOCK_BYTES, Block, Counts, Cursor, merge_blocks, split_blocks
+from pipeline.engine.checks import need_columns
+from pipeline.engine.stage import Kinds
+from pipeline.stages.rowwise.base import RowWise
+from pipeline.tokenizers.base import Tokenizer
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Tokenize(RowWise):
+    name = "tokenize"
+    tokenizer: Tokenizer | Mapping[str, Tokenizer]
+    bos: bool = False
+    eos: bool = True
+
+    def __post_init__(self) -> None:
+        if self.level != "examples":
+            raise ValueError("tokenize works on examples; call it before pack, bucket or batch")
+        for tokenizer in self._all():
+            for option, special in (("bos", tokenizer.bos_id), ("eos", tokenizer.eos_id)):
+                if getattr(self, option) and special is None:
+                    raise ValueError(
+                        f"tokenize: this tokenizer has no {option.upper()} id; pass {option}=False"
+                    )
+        if self.upstream.kinds is not None:
+            self._by_column(self.upstream.kinds)
+
+    def _all(self) -> list[Tokenizer]:
+        given = self.tokenizer
+        return list(given.values()) if isinstance(given, Mapping) else [given]
+
+    def _by_column(self, kinds: Kinds) -> Mapping[str, Tokenizer]:
+        if not isinstance(self.tokenizer, Mapping):
+            if "text" not in kinds.values():
+                raise ValueError(f"tokenize: no column holds text; the columns are {dict(kinds)}")
+            return {name: self.tokenizer for name, kind in kinds.items() if kind == "text"}
+        need_columns(self.name, self.tokenizer, kinds)
+        for name in self.tokenizer:
+            if kinds[name] != "text":
+                raise ValueError(f"tokenize: column {name!r} is of kind {kinds[name]}, not text")
+        return self.tokenizer
+
+    @property
+    def kinds(self) -> Kinds | None:
+        kinds = self.upstream.kinds
+        return kinds and {**kinds, **dict.fromkeys(self._by_column(kinds), "sequence")}
+
+    @property
+    def own_threads(self) -> int | None:
+        return None if all(tokenizer.thread_safe for tokenizer in self._all()) else 0
+
+    def parameters(self) -> dict[str, Any]:
+        columns = list(self.tokenizer) if isinstance(self.tokenizer, Mapping) else None
+        identities = [tokenizer.identity() for tokenizer in self._all()]
+        return {"columns": columns, "tokenizers": identities, "bos": self.bos, "eos": self.eos}
+
+    def functions(self) -> list[Callable[..., Any]]:
+        return [each.function for each in self._all() if each.function]
+
+    def sized(self, blocks: Cursor) -> Iterable[Block]:
+        return merge_blocks(split_blocks(blocks, 2 * BLOCK_BYTES), BLOCK_BYTES // 4)
+
+    def apply(self, table: Columns) -> tuple[Columns, Counts]:
+        texts = {name: column for name, column in table.columns.items() if isinstance(column, Text)}
+        # Fields of one line share a buffer. Taken together, the tokenizer scans it only once.
+        groups: dict[tuple[int, int], list[str]] = {}
+        tokenizers = self._by_column(table.kinds)
+        for name, tokenizer in tokenizers.items():
+            groups.setdefault((id(tokenizer), id(texts[name].buffer)), []).append(name)
+        ids: dict[str, Column] = {}
+        counts = {}
+        for names in groups.values():
+            tokenizer, keys = tokenizers[names[0]], None
+            if tokenizer.samples:
+                seeds = self.row_seeds(0, table)
+                keys = interleaved([scramble(seeds, list(tokenizers).index(n)) for n in names])
+            fields = interleaved([texts[name] for name in names])
+            encoded = tokenizer.encode_column(fields, bos=self.bos, eos=self.eos, keys=keys)
+            for i, name in enumerate(names):
+                ids[name] = column = encoded[i :: len(names)]
+                counts[f"tokens/{name}"] = int(column.lengths.sum())
+        return table.with_columns(ids), counts

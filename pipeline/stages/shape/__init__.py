@@ -1,0 +1,1 @@
+"""Stages that group examples into rows and batches."""

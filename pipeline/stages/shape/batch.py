@@ -1,0 +1,99 @@
+"""Batches of consecutive examples or packed rows."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from pipeline.columns.groups import Batches, Packed
+from pipeline.columns.table import EMPTY, Table
+from pipeline.engine.block import Steps
+from pipeline.engine.checks import need_columns
+from pipeline.engine.stage import Kinds, Level, Request, Transform
+from pipeline.engine.windows import WindowReader
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Batching(Transform):
+    """What `batch` and `bucket` share: the fate of a batch that is not full."""
+
+    drop_remainder: bool = False
+    pad_remainder: bool = False
+    pad_values: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.drop_remainder and self.pad_remainder:
+            raise ValueError(f"{self.name}: choose drop_remainder or pad_remainder, not both")
+        if self.upstream.level == "batches":
+            raise ValueError(f"{self.name}: the dataset is batched already")
+        need_columns(self.name, self.pad_values, self.upstream.kinds)
+
+    @property
+    def fills(self) -> Mapping[str, Any]:
+        return {**self.upstream.fills, **self.pad_values}
+
+    @property
+    def level(self) -> Level:
+        return "batches"
+
+    @property
+    def kinds(self) -> Kinds | None:
+        return None
+
+    def batches(
+        self, members: Table, counts: np.ndarray, limits: np.ndarray, fixed_height: bool
+    ) -> tuple[Batches, np.ndarray, int]:
+        """The batches that are kept, their numbers, and the count of examples dropped."""
+        examples = members.members if isinstance(members, Packed) else members.gather()
+        need_columns(self.name, self.pad_values, examples.kinds)
+        batches = Batches.padded_to_longest(
+            members,
+            counts,
+            limits if self.pad_remainder else counts,
+            limits=limits if self.name == "bucket" else None,
+            segments=self.upstream.level == "examples",
+            masked=self.pad_remainder,
+            fixed_height=fixed_height,
+            pad_values=self.fills,
+        )
+        kept = np.flatnonzero((counts == limits) | (not self.drop_remainder))
+        if len(kept) == len(counts):
+            return batches, kept, 0
+        sizes = batches.example_counts()
+        return batches.take(kept), kept, int(sizes.sum() - sizes[kept].sum())
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Batch(Batching):
+    name = "batch"
+    size: int
+
+    @property
+    def length(self) -> int | None:
+        rows = self.upstream.length
+        if rows is None:
+            return None
+        return rows // self.size if self.drop_remainder else -(-rows // self.size)
+
+    def slice(self, start: int, stop: int) -> Table | None:
+        end = min(stop * self.size, self.upstream.length or 0)
+        members = self.upstream.slice(start * self.size, end)
+        if members is None:
+            return None
+        limits = np.full(stop - start, self.size)
+        counts = np.minimum(limits, end - self.size * np.arange(start, stop))
+        return self.batches(members, counts, limits, fixed_height=False)[0]
+
+    def steps(self, request: Request, state: Any) -> Steps:
+        fixed_height = self.drop_remainder or self.pad_remainder or self.endless
+        with WindowReader(self.upstream, request.in_order(), state, across_passes=True) as reader:
+            while reader.more():
+                block = reader.read_groups(self.size)
+                if not (rows := len(block.table)):
+                    yield block.step(EMPTY)
+                    continue
+                limits = np.full(-(-rows // self.size), self.size)
+                counts = np.minimum(limits, rows)
+                batches, _, dropped = self.batches(block.table, counts, limits, fixed_height)
+                yield block.step(batches, {"filtered/remainder": dropped})

@@ -1,0 +1,65 @@
+"""What becomes of an example that is longer than its row."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from pipeline.columns.spans import span_indices
+from pipeline.columns.table import Columns, salted
+from pipeline.columns.values import as_sequences
+from pipeline.engine.block import NO_COUNTS, Counts
+from pipeline.engine.stage import Stage
+
+OVERLONG = ("error", "drop", "truncate", "split")
+
+
+def fit(
+    stage: Stage, table: Columns, limits: Mapping[str, int], overlong: str
+) -> tuple[Columns, Counts]:
+    """The examples with no column over its limit, and the count of what that took."""
+    lengths = {name: table.lengths(name) for name in limits}
+    over = np.logical_or.reduce([lengths[name] > limit for name, limit in limits.items()])
+    count = int(over.sum())
+    if not count:
+        return table, NO_COUNTS
+    if overlong == "error":
+        row = int(over.argmax())
+        name = next(name for name, limit in limits.items() if lengths[name][row] > limit)
+        raise stage.bad_row(
+            table,
+            row,
+            f"{name!r} has length {lengths[name][row]}, and {stage.name} has room for"
+            f" {limits[name]}. Allow more, or set overlong to 'drop', 'truncate' or 'split'",
+        )
+    if overlong == "drop":
+        return table.take(np.flatnonzero(~over)), {"filtered/overlong": count}
+    if overlong == "truncate":
+        lost = {
+            f"truncated_tokens/{name}": int(np.maximum(lengths[name] - limit, 0).sum())
+            for name, limit in limits.items()
+        }
+        cut = {name: (0, limit) for name, limit in limits.items()}
+        return cut_sequences(table, cut), {"examples_truncated": count, **lost}
+    pieces = np.maximum.reduce([-(-lengths[name] // limit) for name, limit in limits.items()])
+    table, number = repeat_examples(table, np.maximum(pieces, 1))
+    ranges = {name: (number * limit, (number + 1) * limit) for name, limit in limits.items()}
+    return cut_sequences(table, ranges), {"examples_split": count}
+
+
+def repeat_examples(table: Columns, times: np.ndarray) -> tuple[Columns, np.ndarray]:
+    """Each example so many times, to be cut into pieces; and the number of each piece."""
+    number = span_indices(0, times)
+    table = table.take(np.repeat(np.arange(len(table)), times))
+    return table.with_columns({}, salted(table.keys, number)), number
+
+
+def cut_sequences(
+    table: Columns, ranges: Mapping[str, tuple[np.ndarray | int, np.ndarray | int]]
+) -> Columns:
+    """Cuts every row of the named columns to `[start:stop]`, copying no values."""
+    columns = {}
+    for name, (start, stop) in ranges.items():
+        column = as_sequences(table.lazy(name))
+        first, end = np.minimum(start, column.lengths), np.minimum(stop, column.lengths)
+        columns[name] = column.cut(first, end - first)
+    return table.with_columns(columns)

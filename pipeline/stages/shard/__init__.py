@@ -1,0 +1,1 @@
+"""Dividing a dataset among ranks."""

@@ -1,0 +1,1 @@
+"""The word cache, which encodes each distinct word once."""

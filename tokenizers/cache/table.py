@@ -1,0 +1,216 @@
+"""Natural text repeats its words, so each is encoded once and then looked up."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from pipeline.columns import Bytes, Ragged
+from pipeline.columns.hashing import scramble
+from pipeline.tokenizers.cache.words import LONGEST_KEY
+from pipeline.tokenizers.lazy import WRITING
+
+#: Gives each word's ids, and optionally a note: a number to remember with them.
+WordEncoder = Callable[[Bytes], tuple[Ragged, np.ndarray | None]]
+
+# Where a word's ids lie in the pool, and its note. NumPy gathers items of 16 bytes quickly.
+_RECORD = np.dtype([("start", np.int64), ("length", np.int32), ("note", np.float32)])
+# The widths of the keys in bytes, each with the share of the capacity that its table gets.
+_TIERS = ((16, 1), (32, 1 / 2), (LONGEST_KEY, 1 / 8))
+_IDS_A_WORD = 8
+_MOST_PROBES = 32
+_MULTIPLIERS = scramble(np.arange(LONGEST_KEY // 8)) | np.uint64(1)
+
+
+class TooManyNewWords(Exception):
+    """A `WordEncoder` raises it to give a block up. The cache stays as it was."""
+
+
+class _Misses(NamedTuple):
+    """Words that a table lacks. Word `places[i]` of the block is the same as `new[groups[i]]`."""
+
+    table: _Table | None
+    places: np.ndarray
+    groups: np.ndarray
+    new: np.ndarray
+    new_keys: np.ndarray
+
+
+class WordCache:
+    """Maps words to ids, a block at a time and from many threads.
+
+    It holds about `capacity` words, a power of two, and starts afresh when it is full.
+    """
+
+    def __init__(self, capacity: int = 1 << 20) -> None:
+        self._capacity = capacity
+        self._store = _Store(capacity)
+
+    def look_up(self, words: Bytes, encode: WordEncoder) -> tuple[Ragged, np.ndarray]:
+        """The ids and the note of each word from `split_words`. `encode` gets the new words.
+
+        An empty word has no ids and an infinite note.
+        """
+        store = self._store
+        records, misses = store.find(words)
+        pool = store.pool
+        if misses:
+            ids, notes = encode(words[np.concatenate([miss.new for miss in misses])])
+            fresh = np.empty(len(ids), _RECORD)
+            fresh["start"], fresh["length"] = ids.offsets[:-1], ids.lengths
+            fresh["note"] = np.inf if notes is None else notes
+            parts = np.split(fresh, np.cumsum([len(miss.new) for miss in misses[:-1]], dtype=int))
+            values = ids.values
+            with WRITING:
+                fresh["start"] += store.used
+                if not store.add(values, misses, parts):
+                    pool = np.concatenate([pool[: store.used], values])
+                    if self._store is store:
+                        self._store = _Store(self._capacity)
+            for miss, part in zip(misses, parts, strict=True):
+                records.put(miss.places, part.take(miss.groups))
+        return Ragged.from_spans(pool, records["start"], records["length"]), records["note"]
+
+
+class _Store:
+    """A table for each width of key, and the ids of all their words. Nothing in it ever moves."""
+
+    def __init__(self, capacity: int) -> None:
+        self.tables = [_Table(width, max(int(capacity * share), 4)) for width, share in _TIERS]
+        self.pool = np.zeros(capacity * _IDS_A_WORD, np.int32)
+        self.used = 0
+
+    def find(self, words: Bytes) -> tuple[np.ndarray, list[_Misses]]:
+        """A record for each word, which is right unless the word is among the misses."""
+        first, *wider = self.tables
+        records, missed, keys = first.find(words)
+        misses = [_group(first, missed, keys)] if len(missed) else []
+        places = np.flatnonzero(words.lengths > first.width)
+        for table in wider:
+            fits = words.lengths[places] <= table.width
+            own, places = places[fits], places[~fits]
+            if len(own):
+                found, missed, keys = table.find(words[own])
+                records.put(own, found)
+                if len(missed):
+                    misses.append(_group(table, own[missed], keys))
+        if len(places):
+            misses.append(_Misses(None, places, np.arange(len(places)), places, places))
+        return records, misses
+
+    def add(self, ids: np.ndarray, misses: list[_Misses], records: list[np.ndarray]) -> bool:
+        """Stores all the new words, or none if they do not fit."""
+        if self.used + len(ids) > len(self.pool) or any(
+            miss.table and miss.table.room < len(miss.new) for miss in misses
+        ):
+            return False
+        self.pool[self.used : self.used + len(ids)] = ids
+        self.used += len(ids)
+        for miss, own in zip(misses, records, strict=True):
+            if miss.table:
+                miss.table.insert(miss.new_keys, own)
+        return True
+
+
+class _Table:
+    """An open-addressing table whose keys are whole words, padded with 0xFF, which UTF-8 lacks.
+
+    Slots hold the numbers of entries, which lie in order of arrival: frequent words come early
+    and so lie together. A slot is written after its entry, so readers need no lock. A free slot
+    holds 0, an entry that matches no word.
+    """
+
+    def __init__(self, width: int, capacity: int) -> None:
+        self.width = width
+        self._slots = np.zeros(2 * capacity, np.int32)
+        self._shift = np.uint64(64 - capacity.bit_length())
+        self._keys = np.empty((capacity, width // 8), np.uint64)
+        self._records = np.empty(capacity, _RECORD)
+        # Row n pads a word of n bytes. The last row makes a word that is too long look empty.
+        is_padding = np.arange(width) >= np.arange(width + 2)[:, None] % (width + 1)
+        self._padding = (is_padding * np.uint8(0xFF)).view(np.uint64)
+        self._keys[0] = np.frombuffer(b"\xfe" * width, np.uint64)
+        self._count = 1
+        self.insert(self._padding[:1], np.array([(0, 0, np.inf)], _RECORD))
+
+    @property
+    def room(self) -> int:
+        return len(self._keys) - self._count
+
+    def find(self, words: Bytes) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """A record for each word, then the indices and keys of the words that are missing."""
+        count = len(words.buffer) - self.width + 1
+        windows = np.ndarray(count, f"V{self.width}", words.buffer, strides=(1,))
+        keys = windows[words.starts].view(np.uint64).reshape(len(words), -1)
+        keys |= self._padding.take(words.lengths, axis=0, mode="clip")
+        slots = self._home(keys)
+        entries = self._slots.take(slots, mode="wrap").astype(np.intp)
+        unsure = np.flatnonzero(_differ(self._keys.take(entries, axis=0, mode="wrap"), keys))
+        missed = []
+        for step in range(1, _MOST_PROBES):
+            is_free = entries[unsure] == 0
+            missed.append(unsure[is_free])
+            unsure = unsure[~is_free]
+            if not len(unsure):
+                break
+            found = self._slots[(slots[unsure] + step * step) & (len(self._slots) - 1)]
+            entries[unsure] = found
+            unsure = unsure[_differ(self._keys.take(found, axis=0), keys.take(unsure, axis=0))]
+        missing = np.concatenate([*missed, unsure])
+        return self._records.take(entries, mode="wrap"), missing, keys.take(missing, axis=0)
+
+    def insert(self, keys: np.ndarray, records: np.ndarray) -> None:
+        place = slice(self._count, self._count + len(keys))
+        self._keys[place], self._records[place] = keys, records
+        self._count = place.stop
+        entries, homes = np.arange(place.start, place.stop), self._home(keys)
+        for step in range(_MOST_PROBES):
+            slots = (homes + step * step) & (len(self._slots) - 1)
+            free = np.flatnonzero(self._slots[slots] == 0)
+            self._slots[slots[free]] = entries[free]
+            unplaced = np.flatnonzero(self._slots[slots] != entries)
+            if not len(unplaced):
+                break
+            entries, homes = entries[unplaced], homes[unplaced]
+
+    def _home(self, keys: np.ndarray) -> np.ndarray:
+        return _hash(keys, self._shift)
+
+
+def _hash(keys: np.ndarray, shift: np.uint64) -> np.ndarray:
+    if keys.shape[1] == 2:
+        hashes = keys[:, 0] * _MULTIPLIERS[0]
+        hashes += keys[:, 1] * _MULTIPLIERS[1]
+    else:
+        hashes = keys @ _MULTIPLIERS[: keys.shape[1]]
+    hashes >>= shift
+    return hashes.view(np.int64)
+
+
+def _differ(keys: np.ndarray, others: np.ndarray) -> np.ndarray:
+    unequal = keys != others
+    if keys.shape[1] > 8:
+        return unequal.any(axis=1)
+    return unequal.view(f"u{keys.shape[1]}").reshape(-1) != 0
+
+
+def _group(table: _Table, places: np.ndarray, keys: np.ndarray) -> _Misses:
+    """Finds the equal keys. The few that lose two draws for a slot count as new each time."""
+    leaders, unsure = np.arange(len(keys)), np.arange(len(keys))
+    own = keys
+    for bits in (len(keys).bit_length() + 1, len(keys).bit_length() + 3):
+        slots = _hash(own, np.uint64(64 - bits))
+        claims = np.empty(1 << bits, np.int32)
+        claims[slots] = unsure
+        winners = claims[slots]
+        lost = _differ(keys.take(winners, axis=0), own)
+        leaders[unsure] = winners
+        unsure = unsure[lost]
+        own = keys.take(unsure, axis=0)
+    leaders[unsure] = unsure
+    is_new = leaders == np.arange(len(keys))
+    new = np.flatnonzero(is_new)
+    groups = (np.cumsum(is_new) - 1)[leaders]
+    return _Misses(table, places, groups, places[new], keys.take(new, axis=0))

@@ -1,0 +1,148 @@
+"""Hugging Face's and tiktoken's compiled tokenizers, behind the `Tokenizer` interface."""
+
+from __future__ import annotations
+
+import json
+from abc import abstractmethod
+from typing import Any
+
+import numpy as np
+
+from pipeline.columns import Ragged, Text
+from pipeline.columns.spans import offsets_of
+from pipeline.tokenizers.base import Tokenizer
+from pipeline.tokenizers.cache.table import WordCache
+from pipeline.tokenizers.files import digest
+from pipeline.tokenizers.foreign.words import is_separable, splits_before_spaces, through_cache
+from pipeline.tokenizers.lazy import lazy
+from pipeline.tokenizers.rows import Room, ids_from_lists, spans_ended_by
+
+_LEAST_FOR_CACHE, _WORDS_A_TEXT = 1 << 16, 256
+_END_OF_TEXT = "<|endoftext|>"
+# A bare Hugging Face tokenizer does not say what its special tokens are for, but their names do.
+_USUAL_NAMES = {
+    "pad_id": ("<pad>", "[PAD]", "<|pad|>"),
+    "bos_id": ("<s>", "<bos>", "[CLS]", "[BOS]", "<|begin_of_text|>", "<|startoftext|>"),
+    "eos_id": ("</s>", "<eos>", "[SEP]", "[EOS]", "<|end_of_text|>", "<|endoftext|>"),
+    "unk_id": ("<unk>", "[UNK]"),
+}
+
+
+class _CompiledTokenizer(Tokenizer):
+    """A library's encoder, which large blocks reach through the word cache if it allows that."""
+
+    def _encode(self, texts: Text, room: Room) -> Ragged:
+        ids = None
+        if texts.lengths.sum() >= _LEAST_FOR_CACHE and self._cache:
+            ids = through_cache(self._cache, self._encode_words, texts, room)
+        return room.around(self._encode_list(texts.tolist())) if ids is None else ids
+
+    @lazy
+    def _cache(self) -> WordCache | None:
+        return WordCache() if self._is_separable() else None
+
+    @abstractmethod
+    def _encode_list(self, texts: list[str]) -> Ragged: ...
+
+    @abstractmethod
+    def _encode_words(self, words: list[str]) -> Ragged:
+        """The same as `_encode_list`, without the library's price for each text."""
+
+    @abstractmethod
+    def _is_separable(self) -> bool: ...
+
+
+class HuggingFaceTokenizer(_CompiledTokenizer):
+    """A copy of the tokenizer that neither pads nor truncates."""
+
+    def __init__(self, original: Any, splits_specials: bool) -> None:
+        self._kind, self._json = type(original), original.to_str()
+        self._splits_specials = bool(splits_specials)
+        self._is_unigram = type(original.model).__name__ == "Unigram"
+        self.revision = int(self._is_unigram)
+        self.vocab_size = original.get_vocab_size()
+        added = original.get_added_tokens_decoder()
+        specials = {token.content: id for id, token in added.items() if token.special}
+        for role, names in _USUAL_NAMES.items():
+            setattr(self, role, next((specials[name] for name in names if name in specials), None))
+
+    @lazy
+    def backend(self) -> Any:
+        backend = self._copy()
+        if self._is_unigram:
+            # The library reads scores back a last bit off, and ties would then fall otherwise.
+            model = json.loads(self._json)["model"]
+            pieces, falls_back = list(map(tuple, model["vocab"])), model["byte_fallback"]
+            backend.model = type(backend.model)(pieces, model["unk_id"], falls_back)
+        return backend
+
+    def _copy(self) -> Any:
+        backend = self._kind.from_str(self._json)
+        backend.no_padding()
+        backend.no_truncation()
+        backend.encode_special_tokens = self._splits_specials
+        return backend
+
+    @lazy
+    def vocabulary_digest(self) -> str:
+        return digest((self._copy() if self._is_unigram else self.backend).to_str().encode())
+
+    def _encode_list(self, texts: list[str]) -> Ragged:
+        encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
+        return ids_from_lists([encoding.ids for encoding in encodings])
+
+    def _encode_words(self, words: list[str]) -> Ragged:
+        groups = [words[at : at + _WORDS_A_TEXT] for at in range(0, len(words), _WORDS_A_TEXT)]
+        encoded = self.backend.encode_batch(groups, is_pretokenized=True, add_special_tokens=False)
+        owners = ids_from_lists([encoding.word_ids for encoding in encoded])
+        numbers = owners.values + np.repeat(np.arange(0, len(words), _WORDS_A_TEXT), owners.lengths)
+        ids = ids_from_lists([encoding.ids for encoding in encoded])
+        return Ragged(ids.values, offsets_of(np.bincount(numbers, minlength=len(words))))
+
+    def _is_separable(self) -> bool:
+        return is_separable(self.backend)
+
+    def _decode(self, ids: list[int]) -> str:
+        return self.backend.decode(ids)
+
+    def _identity(self) -> dict[str, Any]:
+        return {
+            "class": "_HuggingFaceTokenizer",  # As saved states have it.
+            "vocabulary": self.vocabulary_digest,
+            "split_special_tokens": self._splits_specials,
+        }
+
+
+class TiktokenTokenizer(_CompiledTokenizer):
+    """The name of a special token in the text is ordinary text."""
+
+    def __init__(self, encoding: Any) -> None:
+        self._encoding, self.vocab_size = encoding, encoding.n_vocab
+        if _END_OF_TEXT in encoding.special_tokens_set:
+            self.eos_id = encoding.eot_token
+
+    def _encode_list(self, texts: list[str]) -> Ragged:
+        return ids_from_lists(list(map(self._encoding.encode_ordinary, texts)))
+
+    def _encode_words(self, words: list[str]) -> Ragged:
+        if _END_OF_TEXT not in self._encoding.special_tokens_set:
+            return self._encode_list(words)
+        # The text between two special tokens is encoded by itself.
+        text = _END_OF_TEXT.join([*words, ""])
+        joined = self._encoding.encode(text, allowed_special={_END_OF_TEXT}, disallowed_special=())
+        ids = np.array(joined, np.int32)
+        rows = Ragged.from_spans(ids, *spans_ended_by(ids, self._encoding.eot_token))
+        if len(rows) > len(words):  # A word holds that token's name.
+            return self._encode_list(words)
+        return rows
+
+    def _is_separable(self) -> bool:
+        return splits_before_spaces(self._encoding._pat_str)
+
+    def _decode(self, ids: list[int]) -> str:
+        return self._encoding.decode(ids)
+
+    def _identity(self) -> dict[str, Any]:
+        ranks = sorted(self._encoding._mergeable_ranks.items())
+        vocabulary = digest([self._encoding._pat_str, *map(repr, ranks)])
+        return {"class": "_TiktokenTokenizer", "vocabulary": vocabulary}  # As saved states have it.

@@ -1,0 +1,139 @@
+"""Other libraries' tokenizers, and plain functions, behind the `Tokenizer` interface."""
+
+from __future__ import annotations
+
+import copy
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from pipeline.columns import Ragged, Text
+from pipeline.tokenizers.base import Tokenizer
+from pipeline.tokenizers.files import digest
+from pipeline.tokenizers.foreign.compiled import HuggingFaceTokenizer, TiktokenTokenizer
+from pipeline.tokenizers.rows import Room, ids_from_lists
+
+
+def as_tokenizer(
+    tokenizer: Any,
+    *,
+    pad_id: int | None = None,
+    bos_id: int | None = None,
+    eos_id: int | None = None,
+) -> Tokenizer:
+    """Wraps a tokenizer of `tokenizers`, `transformers`, `tiktoken` or `sentencepiece`, or a
+    function from `str` to ids. The ids given here take the place of its own special ids.
+    """
+    wrapped = _wrap(tokenizer)
+    given = {"pad_id": pad_id, "bos_id": bos_id, "eos_id": eos_id}
+    for name, id in given.items():
+        if id is not None:
+            if not isinstance(id, int | np.integer) or id < 0:
+                raise ValueError(f"{name} must be an integer that is not negative, not {id!r}")
+            wrapped = copy.copy(wrapped) if wrapped is tokenizer else wrapped
+            setattr(wrapped, name, int(id))
+    return wrapped
+
+
+def as_tokenizers(by_column: Mapping[str, Any]) -> dict[str, Tokenizer]:
+    """`as_tokenizer` of each. Columns that were given one object share one tokenizer."""
+    wrapped = {id(each): as_tokenizer(each) for each in by_column.values()}
+    return {name: wrapped[id(each)] for name, each in by_column.items()}
+
+
+def _wrap(tokenizer: Any) -> Tokenizer:
+    if isinstance(tokenizer, Tokenizer):
+        return tokenizer
+    if isinstance(tokenizer, type):
+        raise TypeError(f"give an instance, such as {tokenizer.__name__}(...), not the class")
+    libraries = {kind.__module__.partition(".")[0] for kind in type(tokenizer).__mro__}
+    if "transformers" in libraries and hasattr(tokenizer, "get_vocab"):
+        return _from_transformers(tokenizer)
+    if "tokenizers" in libraries and hasattr(tokenizer, "to_str"):
+        # The ready-made classes, such as BertWordPieceTokenizer, hold the real tokenizer.
+        backend = getattr(tokenizer, "_tokenizer", tokenizer)
+        return HuggingFaceTokenizer(backend, backend.encode_special_tokens)
+    if "tiktoken" in libraries:
+        return TiktokenTokenizer(tokenizer)
+    if "sentencepiece" in libraries:
+        from pipeline.tokenizers.sentencepiece.tokenizer import SentencePieceTokenizer
+
+        if tokenizer._reverse:
+            raise ValueError(
+                "give a SentencePieceProcessor without reverse=True, and map() to reverse"
+            )
+        samples = tokenizer._enable_sampling
+        sampling = (tokenizer._nbest_size, tokenizer._alpha) if samples else ()
+        return SentencePieceTokenizer(tokenizer.serialized_model_proto(), *sampling)
+    if callable(tokenizer):
+        return _FunctionTokenizer(tokenizer)
+    raise TypeError(
+        f"cannot tokenize with a {type(tokenizer).__name__}; give a tokenizer such as "
+        "SentencePieceTokenizer(path), one from Hugging Face or tiktoken, or a function"
+    )
+
+
+def _from_transformers(original: Any) -> Tokenizer:
+    wrapped: Tokenizer
+    if (backend := getattr(original, "backend_tokenizer", None)) is None:
+        wrapped = _PythonTokenizer(original)
+    else:  # The backend's own flag only tells what the last call asked for.
+        wrapped = HuggingFaceTokenizer(backend, original.split_special_tokens)
+    wrapped.pad_id, wrapped.unk_id = original.pad_token_id, original.unk_token_id
+    bos, eos = original.bos_token_id, original.eos_token_id
+    wrapped.bos_id = original.cls_token_id if bos is None else bos
+    wrapped.eos_id = original.sep_token_id if eos is None else eos
+    return wrapped
+
+
+class _PythonTokenizer(Tokenizer):
+    """A `transformers` tokenizer that is written in Python."""
+
+    thread_safe = False
+
+    def __init__(self, original: Any) -> None:
+        self._original, self.vocab_size = original, len(original)
+
+    def _encode(self, texts: Text, room: Room) -> Ragged:
+        rows = self._original(texts.tolist(), add_special_tokens=False, verbose=False)["input_ids"]
+        return room.around(ids_from_lists(rows))
+
+    def _decode(self, ids: list[int]) -> str:
+        return self._original.decode(ids, skip_special_tokens=True)
+
+    def _identity(self) -> dict[str, Any]:
+        original = self._original
+        # Options are flags and numbers. The strings among its arguments are mostly paths.
+        options = {k: v for k, v in original.init_kwargs.items() if isinstance(v, bool | int)}
+        content = json.dumps([original.get_vocab(), options], sort_keys=True).encode()
+        return {"kind": type(original).__name__, "vocabulary": digest(content)}
+
+
+class _FunctionTokenizer(Tokenizer):
+    """Its `vocab_size` is unknown, and it cannot decode."""
+
+    thread_safe = False
+    function: Callable[[str], Any]
+
+    def __init__(self, function: Callable[[str], Any]) -> None:
+        self.function, self.vocab_size = function, None  # type: ignore[assignment]
+
+    def _encode(self, texts: Text, room: Room) -> Ragged:
+        rows = [self.function(text) for text in texts]
+        try:
+            ids = Ragged.from_rows(rows)
+            values = ids.values
+            is_valid = values.ndim == 1 and (values.dtype.kind in "iu" or not len(values))
+        except (TypeError, ValueError):
+            is_valid = False
+        if not is_valid or not np.array_equal(values, values.astype(np.int32)):
+            raise TypeError(
+                "a tokenizing function must return a sequence of 32-bit integers for each text; "
+                f"for {texts[0][:40]!r} it returned {rows[0]!r:.80}"
+            )
+        return room.around(Ragged(values.astype(np.int32), ids.offsets))
+
+    def _decode(self, ids: list[int]) -> str:
+        raise TypeError("a tokenizer made from a function cannot decode")

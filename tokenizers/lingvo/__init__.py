@@ -1,0 +1,1 @@
+"""Lingvo's tokenizers."""

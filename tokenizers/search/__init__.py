@@ -1,0 +1,1 @@
+"""The algorithms that cut a word into pieces."""
