@@ -6,14 +6,18 @@ import glob
 import os
 import re
 import stat
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import IO, Any, NamedTuple
 
 from pipeline.errors import DataError
+from pipeline.sources.files.folders import Partition, data_files, is_skipped_folder, partition_of
 
 PathLike = str | os.PathLike[str]
 Patterns = PathLike | Iterable[PathLike]
 
+# These two are part of saved state.
+_SAMPLE_BYTES, _WHOLE_SAMPLE_BYTES = 4 << 10, 64 << 10
 _SHARDED = re.compile(r"(?P<stem>.*)@(?P<count>\d{1,5}|\*)(?P<suffix>[^/@\d][^/@]*|)")
 
 
@@ -47,7 +51,7 @@ class File(NamedTuple):
             is_file = stat.S_ISREG(status.st_mode)
             file = cls(path, status.st_size, f"{status.st_mtime_ns}:{status.st_ctime_ns}")
         if not is_file:
-            raise DataError(f"{path}: not a regular file; for a folder's files, pass '{path}/*'")
+            raise DataError(f"{path}: not a regular file")
         return file
 
     def open(self) -> IO[bytes]:
@@ -61,21 +65,60 @@ class File(NamedTuple):
             )
         return stream
 
+    def sample_digest(self) -> str:
+        """A digest of the size and of the first, middle and last bytes, or all of a small file."""
+        return _sample_digest(self)
+
+
+@lru_cache(maxsize=1 << 17)
+def _sample_digest(file: File) -> str:
+    from xxhash import xxh3_64
+
+    digest, last = xxh3_64(b"%d:" % file.size), file.size - _SAMPLE_BYTES
+    is_small = file.size <= _WHOLE_SAMPLE_BYTES
+    with file.open() as stream:
+        for start in [0] if is_small else [0, last // 2, last]:
+            stream.seek(start)
+            digest.update(stream.read(file.size if is_small else _SAMPLE_BYTES))
+    return digest.hexdigest()
+
 
 class Files(tuple[File, ...]):
     """Files in reading order, as they were when last looked at."""
 
+    _partitions: tuple[Partition, ...] = ()
+
     @classmethod
-    def find(cls, patterns: Patterns) -> Files:
-        """Expands paths, globs and `name@N`. A list keeps its order; matches are sorted."""
+    def find(cls, patterns: Patterns, companions: tuple[str, ...] = ()) -> Files:
+        """Expands paths, folders, globs and `name@N`. A list keeps its order; matches are sorted.
+
+        In a folder, files whose names end in one of `companions` are left out.
+        """
         listed = [patterns] if isinstance(patterns, str | os.PathLike) else list(patterns)
         if not listed:
             raise ValueError("the list of files is empty")
-        return cls(File.at(path) for each in listed for path in _expand(os.fspath(each)))
+        found = [pair for each in listed for pair in _find(os.fspath(each), companions)]
+        files = cls(File.at(path) for path, _ in found)
+        files._partitions = tuple(partition for _, partition in found)
+        return files
+
+    @property
+    def partitions(self) -> tuple[Partition, ...]:
+        """For each file, the values of the `key=value` folders below the folder that was given."""
+        return self._partitions or ({},) * len(self)
 
     def refreshed(self) -> Files:
         fresh = Files(File.at(file.path) for file in self)
+        fresh._partitions = self._partitions
         return self if fresh == self else fresh
+
+    def sample_digests(self) -> list[str]:
+        if not any(is_url(file.path) for file in self):
+            return [file.sample_digest() for file in self]
+        from concurrent.futures import ThreadPoolExecutor
+
+        with ThreadPoolExecutor(32) as threads:
+            return list(threads.map(File.sample_digest, self))
 
     def identity(self) -> list[int]:
         """Saved state outlives a move of the files, but not a change of size."""
@@ -84,6 +127,28 @@ class Files(tuple[File, ...]):
     def __repr__(self) -> str:
         more = f" and {len(self) - 1} more" if len(self) > 1 else ""
         return f"<{self[0].path!r}{more}>"
+
+
+def _find(pattern: str, companions: tuple[str, ...]) -> list[tuple[str, Partition]]:
+    if is_url(pattern) and not pattern.startswith("http") and filesystem(pattern).isdir(pattern):
+        store, folder = filesystem(pattern), pattern.rstrip("/")
+        root = store._strip_protocol(folder)
+        names: Iterable[str] = [name[len(root) + 1 :] for name in store.find(folder)]
+    elif not is_url(pattern) and os.path.isdir(os.path.expanduser(pattern)):
+        folder = os.path.abspath(os.path.expanduser(pattern))
+        names = _names_below(folder)
+    else:
+        return [(path, {}) for path in _expand(pattern)]
+    names = data_files(folder, names, companions)
+    return [(f"{folder}/{name}", partition_of(name)) for name in names]
+
+
+def _names_below(folder: str) -> Iterator[str]:
+    for entry in list(os.scandir(folder)):
+        if not entry.is_dir():
+            yield entry.name
+        elif not is_skipped_folder(entry.name):
+            yield from (f"{entry.name}/{name}" for name in _names_below(entry.path))
 
 
 def _expand(pattern: str) -> list[str]:

@@ -15,16 +15,9 @@ from typing import Any
 from pipeline.engine.checks import one_of
 from pipeline.errors import DataError
 from pipeline.sources.files.finding import File
+from pipeline.sources.files.folders import COMPRESSIONS
 
 MAX_RECORD_BYTES = 64 << 20
-SUFFIXES = {
-    ".gz": "gzip",
-    ".gzip": "gzip",
-    ".bz2": "bz2",
-    ".xz": "xz",
-    ".zst": "zstd",
-    ".zstd": "zstd",
-}
 
 _PART_BYTES = 1 << 20  # No step of decompression makes more, whatever its input claims.
 _Parts = Generator[bytes, None, None]
@@ -35,7 +28,7 @@ codecs.register_error(_MARK, lambda error: ("\udcff", error.end))
 
 
 def compression_of(path: str) -> str | None:
-    return SUFFIXES.get(os.path.splitext(path)[1].lower())
+    return COMPRESSIONS.get(os.path.splitext(path)[1].lower())
 
 
 def is_utf8(encoding: str) -> bool:

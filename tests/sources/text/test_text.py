@@ -111,7 +111,7 @@ def test_patterns(tmp_path):
     with pytest.raises(FileNotFoundError, match="nothing"):
         read_text(tmp_path / "nothing*")
     with pytest.raises(DataError, match="not a regular file"):
-        read_text(tmp_path)
+        read_text("/dev/null")
 
 
 def test_each_iteration_sees_the_file_as_it_is(tmp_path):
