@@ -1,20 +1,25 @@
 """State that users saved must resume in every later release, at the same batch.
 
 Run this file to record the states of a new format version. Never record an old one again.
+record_released_states.py made the states in testdata/states-0.3.0.
 """
 
 import json
+from contextlib import suppress
 from hashlib import sha256
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
 import pytest
+from project import released_recipes
+from project.record_released_states import RANKS, STRETCH, examples_digest, outputs_digest, resumed
 
 import pipeline
 from pipeline.engine.state import STATE_VERSION
 
 TESTDATA = Path(__file__).parents[2] / "testdata"
+RELEASED = json.loads((released_recipes.RECORDED / "states.json").read_text())
 
 
 def recipes():
@@ -50,6 +55,44 @@ def test_recorded_states_resume_at_the_same_batches(version):
         iterator = iter(datasets[name])
         iterator.load_state_dict(state)
         assert digest(islice(iterator, 3)) == following, name
+
+
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("inputs")
+    released_recipes.write_inputs(folder)
+    return folder
+
+
+@pytest.mark.parametrize("name", RELEASED)
+def test_a_state_of_0_3_0_delivers_exactly_what_was_unread(inputs, name, request):
+    if name == "repeated rows dealt":
+        request.applymarker(pytest.mark.xfail(reason="rows to skip are lost at the end of a pass"))
+    if "Parquet" in name:
+        pytest.importorskip("pyarrow")
+    dealt = released_recipes.dealt_recipes(inputs).get(name)
+    recipe = (lambda: dealt.shard(RANKS, 1)) if dealt else released_recipes.recipes(inputs)[name]
+    for saved in RELEASED[name]:
+        tail = resumed(recipe(), saved["state"], STRETCH if saved["endless"] else None)
+        assert examples_digest(tail) == saved["examples"], f"after step {saved['step']}"
+        assert outputs_digest(tail) == saved["outputs"], f"after step {saved['step']}"
+
+
+@pytest.mark.parametrize("name", [name for name in RELEASED if name.endswith(" dealt")])
+def test_a_state_of_0_3_0_resumes_on_another_number_of_ranks(inputs, name):
+    dataset = released_recipes.dealt_recipes(inputs)[name]
+    for saved in RELEASED[name]:
+        for ranks in saved["other_ranks"]:
+            tails = [resumed(dataset.shard(ranks, rank), saved["state"]) for rank in range(ranks)]
+            found = examples_digest([output for tail in tails for output in tail])
+            assert found == saved["examples_of_all_ranks"], f"step {saved['step']}, {ranks} ranks"
+
+
+def test_a_state_of_0_3_0_is_exact_or_refused_after_its_snapshot_is_written_anew(tmp_path):
+    dataset = released_recipes.recipes(tmp_path)["snapshot shuffled"]()
+    for saved in RELEASED["snapshot shuffled"]:
+        with suppress(ValueError):
+            assert examples_digest(resumed(dataset, saved["state"])) == saved["examples"]
 
 
 if __name__ == "__main__":
