@@ -11,7 +11,7 @@ import inspect
 import os
 import sys
 from collections.abc import Iterable, Mapping
-from dataclasses import fields
+from dataclasses import fields, is_dataclass
 from functools import cached_property
 from pathlib import PurePath
 from types import (
@@ -29,8 +29,10 @@ import numpy as np
 from xxhash import xxh3_128
 
 from pipeline.columns import Ragged
+from pipeline.engine.fields import counted_fields
 from pipeline.engine.stage import Stage
 from pipeline.snapshot.fingerprint.code import Import, behaviour_of, installed_as, references_of
+from pipeline.snapshot.fingerprint.tags import ATTRIBUTES, tag_of
 from pipeline.snapshot.format.objects import raw_bytes
 from pipeline.sources.files.finding import File, Files
 from pipeline.tokenizers.base import Tokenizer
@@ -182,19 +184,24 @@ class Fingerprint:
 
     def _add_files(self, files: Files) -> None:
         self.files += files
-        self._note("files", *map(tuple, files))
+        self._note("files", *((file.path, file.size, file.stamp) for file in files))
 
     def _add_stage(self, stage: Stage) -> None:
         self._add(type(stage))
         self._note(stage.parameters())
         in_code, self._in_code = self._in_code, True
+        counted = counted_fields(stage)
+        ignored = {id(getattr(stage, f.name)) for f in fields(stage) if f not in counted}
+        ignored -= {id(getattr(stage, f.name)) for f in counted}
         for function in stage.functions():
-            self.add(function, stage.name)
+            if id(function) not in ignored:
+                self.add(function, stage.name)
         self._in_code = in_code
-        for field in fields(stage):
-            if not field.metadata.get("setting"):
-                value = getattr(stage, field.name)
-                self.add(value, None if isinstance(value, Stage) else stage.name)
+        for field in counted:
+            if field.metadata.get("added"):
+                self._note(field.name)
+            value = getattr(stage, field.name)
+            self.add(value, None if isinstance(value, Stage) else stage.name)
 
     # Code.
 
@@ -203,7 +210,7 @@ class Fingerprint:
         scope, label = function.__globals__, function.__qualname__
         package = installed_as(scope.get("__name__"))
         if package:
-            self._note("function", package, scope["__name__"], label)
+            self._note("function", package, *_name_of(scope["__name__"], label))
             self._reads_environment |= function is os.getenv
             if _is_importable(function) and installed_as(function.__module__):
                 return
@@ -275,7 +282,8 @@ class Fingerprint:
 
     def _add_class(self, kind: type) -> None:
         package = installed_as(kind.__module__)
-        self._note("class", package, package and kind.__module__, kind.__qualname__)
+        module, name = _name_of(kind.__module__, kind.__qualname__)
+        self._note("class", package, package and module, name)
         # A class made by `type(...)` inside a library bears that library's name.
         if package and (_is_importable(kind) or not kind.__flags__ & _MADE_AT_RUN_TIME):
             return
@@ -319,8 +327,8 @@ class Fingerprint:
             self._give_up(f"a {kind.__qualname__}")
             return
         if not isinstance(reduced, str):
-            if kind.__module__.startswith("pipeline.") and len(reduced) > 2:
-                reduced = (*reduced[:2], _without_caches(kind, reduced[2]), *reduced[3:])
+            if _is_ours(kind.__module__) and len(reduced) > 2:
+                reduced = (reduced[0], *_what_counts(value, *reduced[1:3]), *reduced[3:])
             self._add((kind, *reduced[:3], *(list(items or ()) for items in reduced[3:5])))
         elif package := installed_as(getattr(value, "__module__", None) or kind.__module__):
             self._note("named", package, getattr(value, "__module__", None), reduced)
@@ -330,11 +338,30 @@ class Fingerprint:
             self._add((kind, reduced, getattr(value, "__dict__", None)))
 
 
-def _without_caches(kind: type, state: Any) -> Any:
-    """What our own objects work out on first use follows from the rest of their state."""
-    if not isinstance(state, dict):
-        return state
-    return {k: v for k, v in state.items() if not isinstance(getattr(kind, k, 0), cached_property)}
+def _is_ours(module: str) -> bool:
+    return module.startswith("pipeline.")
+
+
+def _name_of(module: str, name: str) -> tuple[str, str]:
+    return tag_of(name) if _is_ours(module) else (module, name)
+
+
+def _what_counts(value: Any, arguments: tuple[Any, ...], state: Any) -> tuple[Any, Any]:
+    """What pickling would save of one of our objects, less what follows from the rest."""
+    kind = type(value)
+    listed = ATTRIBUTES.get(tag_of(kind.__qualname__)[1], "").split()
+    if listed and isinstance(value, tuple):
+        given = kind._field_defaults.items()
+        added = [(n, getattr(value, n)) for n, d in given if getattr(value, n) != d]
+        first = [getattr(value, name) for name in listed]
+        return (kind, *first, *(pair for pair in added if pair[0] not in listed)), None
+    if listed or is_dataclass(value):
+        names = listed or [field.name for field in counted_fields(value)]
+        return arguments, {name: getattr(value, name) for name in names} or None
+    if isinstance(state, dict):
+        cached = {name for name in state if isinstance(getattr(kind, name, 0), cached_property)}
+        state = {name: each for name, each in state.items() if name not in cached} or None
+    return arguments, state
 
 
 def _is_importable(value: Any) -> bool:

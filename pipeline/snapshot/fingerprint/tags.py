@@ -1,0 +1,107 @@
+"""The fixed names under which our own classes and functions enter a fingerprint.
+
+Stored snapshots are found by their fingerprints, so these must not follow the code when it moves.
+"""
+
+# A tag is a group and a name. The groups look like modules, but need not exist. Whatever is not
+# listed is in the group "pipeline", so new code needs no entry.
+_GROUPS = {
+    "columns.ragged": "Bytes Ragged Text",
+    "dataset": "Dataset",
+    "engine.iterator": "ReadAhead",
+    "errors": "DataError",
+    "lingvo.fields": "Fields",
+    "lingvo.nested": "NestedMap",
+    "lingvo.noise": "Denoise Mass",
+    "lingvo.noising": "DenoisePairs MaskPairs",
+    "lingvo.operators": "apply_packing pack_sequences pack_single_sequence",
+    "lingvo.packing": "PackByFactor",
+    "lingvo.pairs": "Arrange FilterPairs Truncate",
+    "lingvo.params": "Params",
+    "lingvo.passes": "Cycle",
+    "lingvo.text_packed_input": "TextPackedInput",
+    "mixing": "mix",
+    "readers": (
+        "from_arrays from_arrow from_iterable read_csv read_jsonl read_parallel "
+        "read_parquet read_text read_tsv"
+    ),
+    "records.clips": "Clips",
+    "records.description": "describe_splits",
+    "records.example": "Examples ReadingSpec",
+    "records.features": "FixedLenFeature FixedLenSequenceFeature VarLenFeature",
+    "records.readers": "read_split read_tfrecord",
+    "records.sentence_pairs": "SentencePairs",
+    "records.splits": "write_splits",
+    "records.tfrecord": "SeekableRecords StreamedRecords",
+    "records.video": "read_clips write_video_splits",
+    "records.writer": "write_tfrecord",
+    "snapshot.opening": "read_snapshot",
+    "snapshot.source": "Stored",
+    "snapshot.stage": "Snapshot",
+    "sources.arrays": "Arrays",
+    "sources.arrow": "ArrowTable",
+    "sources.delimited": "Delimited",
+    "sources.files": "Files",
+    "sources.iterable": "FromIterable",
+    "sources.json_types": "ColumnType",
+    "sources.jsonl": "JsonLines",
+    "sources.line_format": "PlainText",
+    "sources.lines": "SeekableLines StreamedLines",
+    "sources.parallel": "SeekableParallel StreamedParallel",
+    "sources.parquet": "Parquet",
+    "sources.table_head": "TableOptions",
+    "sources.table_layout": "Layout",
+    "stages.batch": "Batch",
+    "stages.bucket": "Bucket",
+    "stages.chat": "TokenizeChat",
+    "stages.chat_ids": "ChatEncoder",
+    "stages.chat_template": "ChatTemplate",
+    "stages.chat_turns": "TurnFinder",
+    "stages.completion": "JoinCompletion",
+    "stages.cut": "Skip Take",
+    "stages.enumerate": "Enumerate",
+    "stages.functions": "Filter Map MapBlocks",
+    "stages.mix": "Mix",
+    "stages.pack": "Pack",
+    "stages.repeat": "Repeat",
+    "stages.rowwise": "Rename Select",
+    "stages.shard": "ShardBatches ShardRows",
+    "stages.shuffle": "Reshuffle Shuffle",
+    "stages.tokenize": "Tokenize",
+    "tokenizers.ascii": "AsciiTokenizer",
+    "tokenizers.base": "Tokenizer",
+    "tokenizers.by_word": "WordTokenizer",
+    "tokenizers.bytes": "ByteTokenizer",
+    "tokenizers.compiled": "HuggingFaceTokenizer TiktokenTokenizer _CompiledTokenizer",
+    "tokenizers.foreign": "_FunctionTokenizer _PythonTokenizer as_tokenizer as_tokenizers",
+    "tokenizers.sentencepiece": "SentencePieceTokenizer",
+    "tokenizers.vocab_file": "VocabFileTokenizer",
+    "tokenizers.wordpiece": "WordPieceTokenizer",
+    "tokenizers.wpm": "WpmTokenizer",
+    "training.converters": "huggingface_inputs maxtext_inputs t5x_inputs with_decoder_inputs",
+    "training.masks": "causal_mask cross_attention_mask self_attention_mask",
+    "unpacking": "unpack",
+}
+_GROUP_OF = {name: group for group, names in _GROUPS.items() for name in names.split()}
+
+# What has been renamed keeps its tag through an entry here, as in {"NewName": "OldName"}.
+_FIRST_NAMES: dict[str, str] = {}
+
+# The attributes that count, in order, for classes that cannot mark their fields. A further field of
+# a named tuple counts unless it has its default. A further attribute of another class never does.
+ATTRIBUTES = {
+    "ChatEncoder": "tokenizer",
+    "ChatTemplate": "_tokenizer _variables _templates _marked encoder _turns",
+    "ColumnType": "kind dtype",
+    "Layout": "names places width used separator padded has_header",
+    "TableOptions": "columns separator quoted header skip_lines extra_fields",
+    "TurnFinder": "_render _control",
+}
+
+
+def tag_of(qualified_name: str) -> tuple[str, str]:
+    """The group and the name of one of our classes, functions or methods."""
+    owner, dot, member = _FIRST_NAMES.get(qualified_name, qualified_name).partition(".")
+    owner = _FIRST_NAMES.get(owner, owner)
+    group = f"pipeline.{_GROUP_OF[owner]}" if owner in _GROUP_OF else "pipeline"
+    return group, owner + dot + member
