@@ -7,7 +7,8 @@ from pathlib import Path
 
 from benchmarks import peers
 from benchmarks.harness import chart, report
-from benchmarks.harness.job import Input, Job, all_jobs
+from benchmarks.harness.job import Job, all_jobs
+from benchmarks.harness.run import Input
 from benchmarks.harness.runner import Runner, SideFailedError
 
 

@@ -1,7 +1,7 @@
 """What a job file needs. Peers' environments import this, so it uses NumPy and nothing else."""
 
-from benchmarks.harness.job import Input, Job
-from benchmarks.harness.run import FIRST, LATER, Result, Run
+from benchmarks.harness.job import Job
+from benchmarks.harness.run import FIRST, LATER, Input, Result, Run
 from benchmarks.harness.tokens import Sequences, from_lists, from_packed, from_padded
 
 __all__ = [

@@ -6,23 +6,13 @@ import importlib
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
-if TYPE_CHECKING:
-    from benchmarks.harness.run import Result, Run
+from benchmarks.harness.run import Input, Result, Run
 
 OURS = "pipeline"
 Function = TypeVar("Function", bound=Callable)
 _JOBS: dict[str, Job] = {}
-
-
-@dataclass(frozen=True)
-class Input:
-    """A file that the user names with `--<name>`. `--lines` shortens those that are `text`."""
-
-    name: str
-    help: str
-    text: bool = False
 
 
 @dataclass(frozen=True)

@@ -7,16 +7,22 @@ from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from benchmarks.harness.tokens import Sequences, fingerprints
 
-if TYPE_CHECKING:
-    from benchmarks.harness.job import Input
-
 FIRST, LATER = "first pass", "later pass"
+
+
+@dataclass(frozen=True)
+class Input:
+    """A file that the user names with `--<name>`. `--lines` shortens those that are `text`."""
+
+    name: str
+    help: str
+    text: bool = False
 
 
 @dataclass
