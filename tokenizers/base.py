@@ -89,18 +89,23 @@ class Tokenizer(ABC):
         room.fill(ids, self.bos_id, self.eos_id)
         return ids
 
-    def decode(self, ids: ArrayLike) -> str:
-        """The text of one sequence of ids."""
+    def decode(self, ids: ArrayLike, *, stop_at_eos: bool = False) -> str:
+        """The text of one sequence of ids. `stop_at_eos` ends it before the first EOS."""
+        if stop_at_eos and self.eos_id is None:
+            raise ValueError("this vocabulary has no EOS token; pass stop_at_eos=False")
         array = np.asarray(ids)
         if array.ndim != 1:
             raise ValueError("decode takes one sequence of ids; use decode_batch for several")
         if array.size and array.dtype.kind not in "iu":
             raise TypeError(f"ids must be integers, not {array.dtype}")
-        return self._decode(array.tolist())
+        listed = array.tolist()
+        if stop_at_eos and self.eos_id in listed:
+            del listed[listed.index(self.eos_id) :]
+        return self._decode(listed)
 
-    def decode_batch(self, rows: Iterable[ArrayLike]) -> list[str]:
+    def decode_batch(self, rows: Iterable[ArrayLike], *, stop_at_eos: bool = False) -> list[str]:
         """The text of each sequence: the rows of a `Ragged`, a matrix or a list."""
-        return [self.decode(row) for row in rows]
+        return [self.decode(row, stop_at_eos=stop_at_eos) for row in rows]
 
     def strings_to_ids(
         self, texts: Texts, max_length: int | None, append_eos: bool | None = None

@@ -154,6 +154,17 @@ def test_nothing_to_encode(make):
     assert tokenizer.strings_to_ids([], 3)[0].shape == (0, 3)
 
 
+def test_decoding_can_stop_at_eos(make):
+    tokenizer = make()
+    first, second = (tokenizer.encode(text).tolist() for text in ("the", "die"))
+    rows = [[*first, tokenizer.eos_id, *second, -100], [tokenizer.eos_id, *first], second]
+    expected = [tokenizer.decode(first), "", tokenizer.decode(second)]
+    assert tokenizer.decode_batch(rows, stop_at_eos=True) == expected
+    assert tokenizer.decode(rows[1]) != ""
+    with pytest.raises(ValueError, match="no EOS"):
+        pipeline.as_tokenizer(str.encode).decode([1], stop_at_eos=True)
+
+
 def test_wrong_arguments(make):
     tokenizer = make()
     assert make(vocab_size=tokenizer.vocab_size).vocab_size == tokenizer.vocab_size

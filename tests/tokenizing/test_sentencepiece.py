@@ -252,6 +252,23 @@ def test_special_ids_come_from_the_model(train):
         tokenizer.encode_column(Text.from_rows(["a"]), bos=True)
 
 
+@pytest.mark.parametrize("kind", ["unigram", "bpe"])
+def test_extra_ids_count_down_from_the_end(train, sample_texts, always_cache, kind):
+    model = train(model_type=kind)
+    plain, ours = SentencePieceTokenizer(model), SentencePieceTokenizer(model, extra_ids=100)
+    size, the = plain.vocab_size, plain.encode("the").tolist()
+    assert (ours.vocab_size, ours.extra_ids) == (size + 100, 100)
+    text, ids = "<extra_id_0> the <extra_id_99>", [size + 99, *the, size]
+    assert ours.encode(text).tolist() == ours.encode_batch([text])[0].tolist() == ids
+    assert ours.decode(ids) == text
+    assert ours.encode_batch(sample_texts).tolist() == plain.encode_batch(sample_texts).tolist()
+    assert ours.identity() != plain.identity()
+    with pytest.raises(ValueError, match="already"):
+        SentencePieceTokenizer(train(user_defined_symbols=["▁<extra_id_0>"]), extra_ids=1)
+    with pytest.raises(ValueError, match="negative"):
+        SentencePieceTokenizer(model, extra_ids=-1)
+
+
 def test_strings_to_ids(testdata):
     tokenizer = SentencePieceTokenizer(testdata / "sample.spm.model")
     a, b = tokenizer.encode("the die").tolist()

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.columns import Bytes
+from pipeline.columns.varint import read_varint
 from pipeline.tokenizers.rows import rows_ended_by, spaced
 from pipeline.tokenizers.search.trie import is_continuation, one_id_a_character
 
@@ -93,6 +94,15 @@ class SpmModel:
         return normalized.replace(MARK, b" ") if self._shortens else normalized
 
 
+def with_extra_ids(content: bytes, count: int) -> bytes:
+    """The model with T5's sentinels as its last pieces. `<extra_id_0>` is the very last."""
+    # Protobuf appends to a list when its field comes again. The names are short enough that each
+    # size takes one byte, and 0x18 is the tag of a piece's type.
+    names = (b"%s<extra_id_%d>" % (MARK, number) for number in reversed(range(count)))
+    pieces = (b"\x0a%c%s\x15\0\0\0\0\x18%c" % (len(name), name, _USER_DEFINED) for name in names)
+    return content + b"".join(b"\x0a%c%s" % (len(piece), piece) for piece in pieces)
+
+
 def _read_pieces(content: bytes) -> tuple[Bytes, np.ndarray, dict[int, bytes]]:
     """The text of each piece, its score and type, and the trainer's and normaliser's fields."""
     data = np.frombuffer(content + bytes(512), np.uint8)
@@ -147,19 +157,11 @@ def _fields(message: bytes) -> Iterator[tuple[int, Any]]:
 
 def _field(message: bytes, position: int) -> tuple[int, Any, int]:
     """The number and value of the protobuf field at `position`, and where it ends."""
-    tag, position = _varint(message, position)
+    tag, position = read_varint(message, position, len(message))
     if tag & 7 == 0:
-        return tag >> 3, *_varint(message, position)
+        return tag >> 3, *read_varint(message, position, len(message))
     if tag & 7 == 2:
-        size, position = _varint(message, position)
+        size, position = read_varint(message, position, len(message))
     else:
         size = _FIXED_SIZES[tag & 7]
     return tag >> 3, message[position : position + size], position + size
-
-
-def _varint(message: bytes, position: int) -> tuple[int, int]:
-    value = shift = 0
-    while message[position] & 0x80:
-        value |= (message[position] & 0x7F) << shift
-        position, shift = position + 1, shift + 7
-    return value | message[position] << shift, position + 1

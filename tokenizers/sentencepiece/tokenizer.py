@@ -20,7 +20,7 @@ from pipeline.tokenizers.rows import Room
 from pipeline.tokenizers.search.unigram import Unigram
 from pipeline.tokenizers.sentencepiece import choice as spm_choice
 from pipeline.tokenizers.sentencepiece.library import SpmLibrary
-from pipeline.tokenizers.sentencepiece.model import BPE, UNIGRAM, SpmModel
+from pipeline.tokenizers.sentencepiece.model import BPE, UNIGRAM, SpmModel, with_extra_ids
 from pipeline.tokenizers.sentencepiece.search import Bpe, draw_paths, sample, search_of
 from pipeline.tokenizers.sentencepiece.words import SpmWords
 from pipeline.tokenizers.threads import default_threads, run_all
@@ -37,9 +37,11 @@ class SentencePieceTokenizer(Tokenizer):
 
     `spm_model` is the model's path, or its bytes. An `nbest_size` above 1 samples among that many
     best ways to cut a text, and a negative one among all; `alpha` sharpens the odds. For a BPE
-    model either samples by dropout, and `alpha` is its rate. `target_sos_id` starts the rows of
-    `strings_to_ids` and `target_unk_id` fills them, as in Lingvo. Also takes Lingvo's
-    `vocab_size`, `append_eos`, `pad_to_max_length` and `target_eos_id`.
+    model either samples by dropout, and `alpha` is its rate. `extra_ids` adds that many sentinels
+    to the end of the vocabulary as seqio does, so that `<extra_id_0>` has the highest id.
+
+    `target_sos_id` starts the rows of `strings_to_ids` and `target_unk_id` fills them, as in
+    Lingvo. Also takes Lingvo's `vocab_size`, `append_eos`, `pad_to_max_length` and `target_eos_id`.
     """
 
     def __init__(
@@ -49,6 +51,7 @@ class SentencePieceTokenizer(Tokenizer):
         alpha: float = 1.0,
         *,
         seed: int = 0,
+        extra_ids: int = 0,
         target_sos_id: int = 1,
         target_unk_id: int = 0,
         **lingvo_params: Any,
@@ -57,13 +60,21 @@ class SentencePieceTokenizer(Tokenizer):
             raise ValueError(f"nbest_size must be at most {_MOST_NBEST}, or -1 to sample from all")
         if not 0 <= alpha < math.inf:
             raise ValueError(f"alpha must be a number that is not negative, not {alpha}")
+        if operator.index(extra_ids) < 0:
+            raise ValueError(f"extra_ids must not be negative, but is {extra_ids}")
+        self.extra_ids = int(extra_ids)
         self.nbest_size, self.alpha, self.seed = int(nbest_size), float(alpha), operator.index(seed)
         self.samples = nbest_size not in (0, 1)
-        self._content = spm_model if isinstance(spm_model, bytes) else Path(spm_model).read_bytes()
+        content = spm_model if isinstance(spm_model, bytes) else Path(spm_model).read_bytes()
+        name = "spm_model" if isinstance(spm_model, bytes) else spm_model
+        if extra_ids and "▁<extra_id_0>".encode() in content:
+            raise ValueError(
+                f"{name} has sentinels such as <extra_id_0> already; leave extra_ids out"
+            )
+        self._content = with_extra_ids(content, extra_ids)
         try:
             library = self._load().processor
         except (RuntimeError, ValueError, OSError) as error:
-            name = "spm_model" if isinstance(spm_model, bytes) else spm_model
             raise DataError(
                 f"{name}: not a SentencePiece model; give the binary .model file, not the .vocab "
                 "or tokenizer.json"

@@ -7,14 +7,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pipeline.columns import Bytes, Text
+from pipeline.columns.varint import BEYOND_END, read_varint
 from pipeline.sources.text.utf8 import invalid_utf8_rows
 
 VARINT, FIXED64, DELIMITED, FIXED32 = 0, 1, 2, 5
 
 _MALFORMED = "the record is not a well-formed protobuf message"
 _IN_STEP = 48  # Fewer messages than this are quicker to read one by one.
-_NEVER = 1 << 40  # A size that no message can hold.
-_FIXED_SIZES = np.array([0, 8, 0, _NEVER, _NEVER, 4, _NEVER, _NEVER])  # By wire type.
+_FIXED_SIZES = np.array(
+    [0, 8, 0, BEYOND_END, BEYOND_END, 4, BEYOND_END, BEYOND_END]
+)  # By wire type.
 
 
 def tag(number: int, wire_type: int = DELIMITED) -> int:
@@ -150,11 +152,11 @@ def _next_fields(buffer: np.ndarray, at: np.ndarray) -> tuple[np.ndarray, np.nda
     starts = np.where(types == DELIMITED, after_size, after_tag)
     ends = starts + np.where(types == DELIMITED, sizes, _FIXED_SIZES[types])
     ends = np.where(types == VARINT, after_size, ends)
-    return tags, starts, np.where((tags < 8) | (tags >> 32 > 0), _NEVER, ends)
+    return tags, starts, np.where((tags < 8) | (tags >> 32 > 0), BEYOND_END, ends)
 
 
 def _read_sizes(buffer: np.ndarray, at: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The varint at each place, capped at `_NEVER`, and its end: `_NEVER` if it is overlong."""
+    """The varint at each place, capped at `BEYOND_END`, and its end: `BEYOND_END` if it is overlong."""
     first = buffer.take(at, mode="clip")
     values, ends = (first & 127).astype(np.int64), at + 1
     longer = (first > 127).nonzero()[0]
@@ -166,9 +168,9 @@ def _read_sizes(buffer: np.ndarray, at: np.ndarray) -> tuple[np.ndarray, np.ndar
         values[longer] |= (byte & 127).astype(np.int64) << shift
         ends[longer] = places + 1
         longer = longer[byte > 127]
-    ends[longer] = _NEVER
-    if 1 << shift > _NEVER:
-        values = np.minimum(values.view(np.uint64), _NEVER).view(np.int64)
+    ends[longer] = BEYOND_END
+    if 1 << shift > BEYOND_END:
+        values = np.minimum(values.view(np.uint64), BEYOND_END).view(np.int64)
     return values, ends
 
 
@@ -177,8 +179,8 @@ def _split_one_by_one(data: memoryview, messages: Fields) -> tuple[Fields, np.nd
     broken, fixed_sizes = [], _FIXED_SIZES.tolist()
     for message, _, at, limit in zip(*(array.tolist() for array in messages), strict=True):
         while at < limit:
-            key, start = _varint(data, at, limit)
-            size, at = _varint(data, start, limit)
+            key, start = read_varint(data, at, limit)
+            size, at = read_varint(data, start, limit)
             if key & 7 == DELIMITED:
                 start, at = at, at + size
             elif key & 7 != VARINT:
@@ -188,14 +190,3 @@ def _split_one_by_one(data: memoryview, messages: Fields) -> tuple[Fields, np.nd
                 break
             found += message, key, start, at
     return Fields(*np.array(found, np.int64).reshape(-1, 4).T.copy()), np.array(broken, np.int64)
-
-
-def _varint(data: memoryview, at: int, limit: int) -> tuple[int, int]:
-    if at < limit and (value := data[at]) < 128:
-        return value, at + 1
-    value = 0
-    for place in range(at, min(at + 10, limit)):
-        value |= (data[place] & 127) << 7 * (place - at)
-        if data[place] < 128:
-            return value & (1 << 64) - 1, place + 1
-    return 0, _NEVER
