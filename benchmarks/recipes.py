@@ -9,7 +9,7 @@ from pathlib import Path
 from pkgutil import walk_packages
 from typing import Any
 
-from benchmarks.harness import Run, Sequences, from_packed
+from benchmarks.harness import Input, Run, Sequences, from_packed
 from benchmarks.inputs import PAIRS, SPM_MODEL
 
 COLUMNS = ("src", "tgt")
@@ -25,9 +25,9 @@ def import_ours() -> None:
             import_module(module.name)
 
 
-def sentences(run: Run) -> list[str]:
+def sentences(run: Run, pairs: Input = PAIRS) -> list[str]:
     """Both sides of every pair, in turn."""
-    return [side for line in run.lines(PAIRS) for side in line.split("\t")]
+    return [side for line in run.lines(pairs) for side in line.split("\t")]
 
 
 def shuffled_ids(run: Run, path: str | Path) -> Any:

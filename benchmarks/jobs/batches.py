@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import random
 from functools import partial
 from typing import Any
@@ -10,68 +9,56 @@ from typing import Any
 import numpy as np
 
 from benchmarks import recipes
-from benchmarks.harness import FIRST, LATER, Job, Result, Run, Sequences, from_padded
-from benchmarks.inputs import PAIRS, SPM_MODEL
+from benchmarks.harness import FIRST, LATER, Input, Job, Result, Run, Sequences, from_padded
+from benchmarks.inputs import OTHER_PAIRS, PAIRS, SPM_MODEL
 from benchmarks.recipes import COLUMNS
 
-packed = Job("text-to-packed", "Text to shuffled, packed batches", "MB/s", [PAIRS, SPM_MODEL])
-bucketed = Job("text-to-buckets", "Text to shuffled, bucketed batches", "MB/s", [PAIRS, SPM_MODEL])
 
-
-@packed.ours
-def pack(run: Run) -> Result:
+def pack(pairs: Input, run: Run) -> Result:
     recipes.import_ours()
     run.start()
-    batches = recipes.packed_batches(run, recipes.shuffled_ids(run, run.path(PAIRS)))
-    return run.passes(lambda: batches, run.megabytes(PAIRS), recipes.batch_tokens)
+    batches = recipes.packed_batches(run, recipes.shuffled_ids(run, run.path(pairs)))
+    return run.passes(lambda: batches, run.megabytes(pairs), recipes.batch_tokens)
 
 
-@packed.peer("Grain", "others", {FIRST: 10, LATER: 25})
-def pack_with_grain(run: Run, workers: int | None = None) -> Result:
+def pack_with_grain(pairs: Input, run: Run) -> Result:
+    """Grain is quickest when one call to the library, on every core, has made all the ids."""
     import grain
     import sentencepiece
-    from absl import flags
 
-    flags.FLAGS.mark_as_parsed()
     run.start()
     model = sentencepiece.SentencePieceProcessor(run.path(SPM_MODEL), add_eos=True)
-    length = run.length
+    length, (src, tgt) = run.length, COLUMNS
 
-    def tokenize(line: str) -> dict[str, np.ndarray]:
-        texts = zip(COLUMNS, line.split("\t"), strict=True)
-        return {name: np.array(model.encode(text), np.int32) for name, text in texts}
+    def batches() -> Any:
+        ids = model.encode_as_numpy(recipes.sentences(run, pairs))
+        examples = [
+            {src: source, tgt: target}
+            for source, target in zip(ids[::2], ids[1::2], strict=True)
+            if len(source) <= length and len(target) <= length
+        ]
+        # Grain's own shuffle would cost it a sixth of its speed, so it is given a shuffled list.
+        random.Random(0).shuffle(examples)
+        return recipes.grain_packed_batches(run, grain.MapDataset.source(examples))
 
-    # Grain's own shuffle would cost it a sixth of its speed, so it is given a shuffled list.
-    lines = run.lines(PAIRS)
-    random.Random(0).shuffle(lines)
-    examples = grain.MapDataset.source(lines).map(tokenize)
-    examples = examples.filter(lambda pair: max(map(len, pair.values())) <= length)
-    batches = recipes.grain_packed_batches(run, examples)
-    if workers:
-        batches = batches.mp_prefetch(grain.MultiprocessingOptions(num_workers=workers))
-    return run.passes(lambda: batches, run.megabytes(PAIRS), recipes.batch_tokens)
-
-
-packed.peer("Grain, a process a core", "others")(partial(pack_with_grain, workers=os.cpu_count()))
+    return run.passes(batches, run.megabytes(pairs), recipes.batch_tokens)
 
 
 def _bounds(run: Run) -> list[int]:
     return sorted({max(1, run.length * sixteenths // 16) for sixteenths in (1, 2, 3, 4, 6, 8, 16)})
 
 
-@bucketed.ours
-def bucket(run: Run) -> Result:
+def bucket(pairs: Input, run: Run) -> Result:
     recipes.import_ours()
     run.start()
     bounds = _bounds(run)
-    batches = recipes.shuffled_ids(run, run.path(PAIRS)).bucket(
+    batches = recipes.shuffled_ids(run, run.path(pairs)).bucket(
         upper_bounds=bounds, batch_limits=[run.batch_size] * len(bounds), overlong="drop"
     )
-    return run.passes(lambda: batches, run.megabytes(PAIRS), recipes.batch_tokens)
+    return run.passes(lambda: batches, run.megabytes(pairs), recipes.batch_tokens)
 
 
-@bucketed.peer("tf.data", "tensorflow", {FIRST: 7, LATER: 20})
-def bucket_with_tf_data(run: Run) -> Result:
+def bucket_with_tf_data(pairs: Input, run: Run) -> Result:
     import tensorflow as tf
     import tensorflow_text
 
@@ -91,7 +78,7 @@ def bucket_with_tf_data(run: Run) -> Result:
         return [from_padded(ids, (ids >= 0).sum(axis=1)) for ids in batch]
 
     batches = (
-        tf.data.TextLineDataset(run.path(PAIRS))
+        tf.data.TextLineDataset(run.path(pairs))
         .shuffle(10_000, seed=0)
         .batch(1024)
         .map(tokenize, num_parallel_calls=tf.data.AUTOTUNE)
@@ -105,4 +92,18 @@ def bucket_with_tf_data(run: Run) -> Result:
         )
         .prefetch(tf.data.AUTOTUNE)
     )
-    return run.passes(batches.as_numpy_iterator, run.megabytes(PAIRS), tokens)
+    return run.passes(batches.as_numpy_iterator, run.megabytes(pairs), tokens)
+
+
+def _add_jobs(suffix: str, what: str, pairs: Input, over_grain: dict[str, float]) -> None:
+    inputs = [pairs, SPM_MODEL]
+    job = Job(f"text-to-packed{suffix}", f"{what} to shuffled, packed batches", "MB/s", inputs)
+    job.ours(partial(pack, pairs))
+    job.peer("Grain", "others", over_grain)(partial(pack_with_grain, pairs))
+    job = Job(f"text-to-buckets{suffix}", f"{what} to shuffled, bucketed batches", "MB/s", inputs)
+    job.ours(partial(bucket, pairs))
+    job.peer("tf.data", "tensorflow", {FIRST: 7, LATER: 20})(partial(bucket_with_tf_data, pairs))
+
+
+_add_jobs("", "Text", PAIRS, {FIRST: 15, LATER: 30})
+_add_jobs("-other", "Text in other languages", OTHER_PAIRS, {FIRST: 10, LATER: 25})

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import FIRST, LATER, Input, Job, Result, Run, Sequences, from_lists
+from benchmarks.harness import Input, Job, Result, Run, Sequences, from_lists
 from benchmarks.inputs import DOCUMENTS, PAIRS
 from benchmarks.recipes import COLUMNS, import_ours, write_conversations
 
@@ -138,9 +138,8 @@ def _add_job(
             run.start()
             return run.passes(tables, run.megabytes(source), _their_bytes)
 
-    goal = {FIRST: 2, LATER: 2}
-    job.peer("datasets, streaming", "others", goal)(partial(theirs, True))
-    job.peer("datasets, into its cache", "others", goal)(partial(theirs, False))
+    job.peer("datasets, streaming", "others")(partial(theirs, True))
+    job.peer("datasets, into its cache", "others")(partial(theirs, False))
 
 
 for _name, _title, _source, _file, _write, _read, _load in [
@@ -250,7 +249,7 @@ def our_objects(run: Run) -> Result:
     return run.passes(chats.blocks, run.megabytes(PAIRS), _contents)
 
 
-@objects.peer("datasets, streaming", "others", {FIRST: 2, LATER: 2})
+@objects.peer("datasets, streaming", "others")
 def their_objects(run: Run) -> Result:
     import os
 

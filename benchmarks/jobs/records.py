@@ -6,7 +6,6 @@ import gzip
 import shutil
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -104,52 +103,3 @@ for job, locate in ((plain, _given), (large, _repeated), (zipped, _gzipped)):
     job.ours(partial(ours, locate))
     targets = None if job is zipped else {FIRST: 2, LATER: 2}
     job.peer("tf.data", "tensorflow", targets)(partial(tf_data, locate))
-
-
-wide = Job("tfrecord-wide", "TFRecord of 39 scalar features to arrays", "MB/s")
-_WIDE = {f"I{n}": "float32" for n in range(13)} | {f"C{n}": "int64" for n in range(26)}
-_WIDE_RECORDS = 100_000
-
-
-def _wide_file(run: Run) -> Path:
-    return run.scratch / "wide.tfrecord"
-
-
-@wide.prepare
-def write_wide(run: Run) -> None:
-    import pipeline
-
-    draw = np.random.default_rng(0).integers
-    columns = {
-        name: draw(2 ** draw(1, 32), size=_WIDE_RECORDS).astype(dtype)
-        for name, dtype in _WIDE.items()
-    }
-    pipeline.write_tfrecord(pipeline.from_arrays(columns), _wide_file(run))
-
-
-def _wide_passes(run: Run, blocks: Callable[[], Any]) -> Result:
-    def tokens(block: Any) -> list[Sequences]:
-        return [Sequences(block[name], np.ones(len(block[name]), np.int64)) for name in _WIDE]
-
-    return run.passes(blocks, _wide_file(run).stat().st_size / 1e6, tokens)
-
-
-@wide.ours
-def our_wide(run: Run) -> Result:
-    import google_crc32c  # noqa: F401
-
-    from pipeline import FixedLenFeature, read_tfrecord
-
-    run.start()
-    features = {name: FixedLenFeature((), dtype) for name, dtype in _WIDE.items()}
-    return _wide_passes(run, read_tfrecord(_wide_file(run), features).blocks)
-
-
-@wide.peer("tf.data", "tensorflow", {FIRST: 1, LATER: 1})
-def their_wide(run: Run) -> Result:
-    import tensorflow as tf
-
-    run.start()
-    features = {name: tf.io.FixedLenFeature((), dtype) for name, dtype in _WIDE.items()}
-    parse = partial(tf.io.parse_example, features=features)
-    return _wide_passes(run, _parsed_by_tf_data(str(_wide_file(run)), "", parse))

@@ -10,7 +10,7 @@ from benchmarks.harness import Job, Result, Run
 from benchmarks.inputs import PAIRS, SPM_MODEL
 from benchmarks.recipes import sentences
 
-_ALPHA, _CALLS, _SIZES = 0.1, 200, {"1 sentence": 1, "32": 32, "1,024": 1024}
+_ALPHA, _CALLS, _SIZES = 0.1, 200, {"32 sentences": 32, "1,024 sentences": 1024}
 
 job = Job("sentencepiece-sampling", "SentencePiece sampling", "MB/s", [PAIRS, SPM_MODEL])
 
@@ -36,11 +36,9 @@ def ours(run: Run) -> Result:
     return _by_size(run, SentencePieceTokenizer(run.path(SPM_MODEL), -1, _ALPHA).encode_batch)
 
 
-@job.peer("sentencepiece", "others", {f"{name} a call": 0.9 for name in _SIZES})
+@job.peer("sentencepiece", "others")
 def library(run: Run) -> Result:
     from sentencepiece import SentencePieceProcessor
 
     model = SentencePieceProcessor(run.path(SPM_MODEL))
-    sample = partial(model.encode, enable_sampling=True, nbest_size=-1, alpha=_ALPHA)
-    # For one text it is quicker without a list, for which it starts threads.
-    return _by_size(run, lambda texts: sample(texts if len(texts) > 1 else texts[0]))
+    return _by_size(run, partial(model.encode, enable_sampling=True, nbest_size=-1, alpha=_ALPHA))

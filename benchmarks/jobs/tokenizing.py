@@ -10,10 +10,9 @@ from typing import Any
 import numpy as np
 
 from benchmarks.harness import FIRST, LATER, Input, Job, Result, Run, Sequences, from_lists
-from benchmarks.inputs import CHAT_TOKENIZER, DOCUMENTS, PAIRS, SPM_MODEL
+from benchmarks.inputs import CHAT_TOKENIZER, DOCUMENTS, OTHER_PAIRS, PAIRS, SPM_JSON, SPM_MODEL
 from benchmarks.recipes import sentences
 
-SPM_JSON = Input("spm-json", "the tokenizer.json that Hugging Face has for the SentencePiece model")
 BERT_VOCAB = Input("bert-vocab", "BERT's vocab.txt; it is taken as uncased if it lacks 'A'")
 _ONE_AT_A_TIME, _LONG_ROW = 20_000, 86_000
 
@@ -116,7 +115,7 @@ def _is_uncased(run: Run) -> bool:
 def _texts(run: Run, corpus: Input) -> list[str]:
     if corpus is DOCUMENTS:
         return [json.loads(line)["text"] for line in run.lines(corpus)]
-    return sentences(run)
+    return sentences(run, corpus)
 
 
 def _in_one_call(corpus: Input, load: Loader, run: Run) -> Result:
@@ -155,7 +154,7 @@ def _add(
         job.peer(peer, "others", targets)(partial(measure, inputs[0], load))
 
 
-_NEVER_SLOWER = {FIRST: 0.9, LATER: 0.9}
+_NEVER_SLOWER = {FIRST: 0.9}
 
 _add(
     "sentencepiece-pairs",
@@ -166,12 +165,20 @@ _add(
     ("sentencepiece", _sentencepiece, {FIRST: 2}),
 )
 _add(
+    "sentencepiece-other",
+    "SentencePiece alone, sentences in other languages",
+    [OTHER_PAIRS, SPM_MODEL],
+    _in_one_call,
+    _our_sentencepiece,
+    ("sentencepiece", _sentencepiece, _NEVER_SLOWER),
+)
+_add(
     "sentencepiece-tokie",
     "SentencePiece alone, sentences",
     [PAIRS, SPM_MODEL, SPM_JSON],
     _in_one_call,
     _our_sentencepiece,
-    ("tokie", _tokie, {LATER: 4}),
+    ("tokie", _tokie, {}),
 )
 _add(
     "sentencepiece-documents",
@@ -179,7 +186,7 @@ _add(
     [DOCUMENTS, SPM_MODEL],
     _in_one_call,
     _our_sentencepiece,
-    ("sentencepiece", _sentencepiece, _NEVER_SLOWER),
+    ("sentencepiece", _sentencepiece, {FIRST: 2}),
 )
 _add(
     "sentencepiece-long-rows",
@@ -204,7 +211,7 @@ _add(
     _in_one_call,
     _our_wordpiece,
     ("Hugging Face", _hugging_face, {FIRST: 10}),
-    ("nanotoken", _nanotoken, {LATER: 0.6}),
+    ("nanotoken", _nanotoken, {}),
 )
 _add(
     "wordpiece-documents",

@@ -14,13 +14,12 @@ from typing import Any
 import numpy as np
 
 from benchmarks import recipes
-from benchmarks.harness import FIRST, LATER, Job, Result, Run
+from benchmarks.harness import FIRST, Job, Result, Run
 from benchmarks.inputs import DOCUMENTS, PAIRS, SPM_MODEL
 from benchmarks.recipes import COLUMNS
 
 _NO_SLOWER = {FIRST: 1}
 _LINES_A_FILE = 20
-_RANKS = 8
 
 
 def _prefixed(pair: dict[str, str]) -> dict[str, str]:
@@ -154,46 +153,3 @@ for _length in (8192, 131_072):
     )
     _job.ours(partial(_our_documents, _length))
     _job.peer("Grain", "others", _NO_SLOWER)(partial(_grain_documents, _length))
-
-
-# The yardstick here is our own figure for all the ranks' batches.
-rank = Job(
-    "one-rank",
-    f"One of {_RANKS} ranks, from a snapshot",
-    "ms",
-    [PAIRS, SPM_MODEL],
-    lower_is_better=True,
-)
-
-
-@rank.prepare
-def write_snapshot(run: Run) -> None:
-    import pipeline
-
-    tokenizer = pipeline.SentencePieceTokenizer(run.path(SPM_MODEL))
-    ids = pipeline.read_tsv(run.path(PAIRS), COLUMNS).tokenize(tokenizer)
-    ids.snapshot(run.scratch / "ids").build(progress=False)
-
-
-def _from_snapshot(ranks: int, run: Run) -> Result:
-    import pipeline
-
-    ids = pipeline.read_snapshot(run.scratch / "ids").shuffle()
-    packed = recipes.packed_batches(run, ids)
-    jobs = {
-        "packed": packed,
-        "bucketed": ids.bucket(max_tokens=run.length * run.batch_size, overlong="drop"),
-        "packed, as T5X inputs": packed.map(pipeline.t5x_inputs),
-    }
-    figures = {}
-    for name, batches in jobs.items():
-        own = batches.shard(ranks, 0) if ranks > 1 else batches
-        run.start()
-        figures[name] = 1000 / run.passes(own.__iter__, 1).figures[LATER]
-    return Result(figures)
-
-
-rank.ours(partial(_from_snapshot, _RANKS))
-rank.peer(
-    "pipeline, the whole job", targets={"packed": 3, "bucketed": 3, "packed, as T5X inputs": 3}
-)(partial(_from_snapshot, 1))

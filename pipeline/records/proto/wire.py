@@ -156,7 +156,7 @@ def _next_fields(buffer: np.ndarray, at: np.ndarray) -> tuple[np.ndarray, np.nda
 
 
 def _read_sizes(buffer: np.ndarray, at: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The varint at each place, capped at `BEYOND_END`, and its end: `BEYOND_END` if it is overlong."""
+    """The varint at each place, capped at `BEYOND_END`, and its end as `read_varint` gives it."""
     first = buffer.take(at, mode="clip")
     values, ends = (first & 127).astype(np.int64), at + 1
     longer = (first > 127).nonzero()[0]
