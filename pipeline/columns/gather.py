@@ -81,8 +81,8 @@ def lay_out(
     mask: bool,
 ) -> Iterator[tuple[str, np.ndarray, str | None]]:
     """Each output column's name, its rows end to end, and the sequence that shapes it, if any."""
-    columns = examples.columns
-    if mask and columns.keys() - widths.keys():
+    columns = examples.stored
+    if mask and examples.kinds.keys() - widths.keys():
         columns.setdefault(EXAMPLE_MASK, np.ones(len(examples), bool))
     for name, column in columns.items():
         if name not in widths:

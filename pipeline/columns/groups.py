@@ -10,6 +10,7 @@ import numpy as np
 
 from pipeline.columns import Ragged
 from pipeline.columns.gather import EXAMPLE_MASK, cut_into_batches, lay_out
+from pipeline.columns.misfits import MISFITS, grouped_misfits
 from pipeline.columns.spans import offsets_of, span_indices
 from pipeline.columns.table import Columns, Index, Table, join_tables, make_keys
 from pipeline.columns.values import Column, Spec, element_type, object_column
@@ -103,7 +104,7 @@ class Packed(Groups):
                 columns[name] = Ragged(flat, offsets_of(slots))
             else:
                 columns[name] = flat.reshape(rows, width, *flat.shape[1:])
-        return Columns(columns, self.keys)
+        return Columns(grouped_misfits(columns), self.keys)
 
     def spec(self) -> dict[str, Spec]:
         return self.take(slice(0, 1)).gather().spec()
@@ -168,8 +169,10 @@ class Batches(Groups):
         return super().row_bytes() + 8 * self.heights * sum(self.widths.values())
 
     def gather(self) -> Columns:
-        columns = {name: object_column(arrays) for name, arrays, _ in self._arrays()}
-        return Columns(columns, self.keys)
+        columns: dict[str, Column] = {
+            name: object_column(arrays) for name, arrays, _ in self._arrays()
+        }
+        return Columns(grouped_misfits(columns), self.keys)
 
     def spec(self) -> dict[str, Spec]:
         packed, spec = self.members if isinstance(self.members, Packed) else None, {}
@@ -184,6 +187,7 @@ class Batches(Groups):
             if varies:
                 shape[1] = None
             spec[name] = Spec(element_type(array), tuple(shape))
+        spec.pop(MISFITS, None)
         return spec
 
     def _arrays(self) -> Iterator[tuple[str, list[np.ndarray], str | None]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,13 @@ import numpy as np
 from pipeline.columns import Bytes, Ragged
 from pipeline.columns.hashing import scramble
 from pipeline.columns.joining import collected, holder_of, interleaved, join_columns
+from pipeline.columns.misfits import (
+    MISFITS,
+    no_misfits,
+    renamed_misfits,
+    rows_with,
+    with_true_values,
+)
 from pipeline.columns.scattered import Scattered
 from pipeline.columns.values import (
     Column,
@@ -92,7 +99,10 @@ class Table(ABC):
 
 
 class Columns(Table):
-    """Named columns of equal length. Once gathered, a batch is a row whose values are arrays."""
+    """Named columns of equal length. Once gathered, a batch is a row whose values are arrays.
+
+    One of the columns given may be `MISFITS`, which is hidden; see `misfits.py`.
+    """
 
     def __init__(
         self, columns: Mapping[str, LazyColumn], keys: np.ndarray, index: np.ndarray | None = None
@@ -105,8 +115,30 @@ class Columns(Table):
         return len(self._keys if self._index is None else self._index)
 
     def __getitem__(self, name: str) -> Column:
+        column, misfits = self._stored(name), self.misfits
+        return column if misfits is None else with_true_values(name, column, misfits)
+
+    def _stored(self, name: str) -> Column:
         table = self.settled() if isinstance(self._columns[name], Scattered) else self
         return table.lazy(name)
+
+    @property
+    def stored(self) -> dict[str, Column]:
+        """The columns as `Columns` takes them: with blanks for misfits, and with `MISFITS`."""
+        return {name: self._stored(name) for name in self._columns}
+
+    @property
+    def _visible(self) -> dict[str, LazyColumn]:
+        return {name: column for name, column in self._columns.items() if name != MISFITS}
+
+    @property
+    def misfits(self) -> np.ndarray | None:
+        return self.lazy(MISFITS) if MISFITS in self._columns else None
+
+    def misfit_rows(self, names: Collection[str]) -> np.ndarray:
+        """The rows in which any of these columns has a value that its array cannot hold."""
+        misfits = self.misfits
+        return np.zeros(0, np.int64) if misfits is None else rows_with(misfits, names)
 
     def lazy(self, name: str) -> Any:
         """A column for `with_columns`, which may be `Scattered`."""
@@ -120,7 +152,7 @@ class Columns(Table):
         return self._settled
 
     def compacted(self) -> Columns:
-        columns = {name: column.copy() for name, column in self.columns.items()}
+        columns = {name: column.copy() for name, column in self.stored.items()}
         return Columns(columns, self.keys.copy())
 
     def _chosen(self, column: Any) -> Any:
@@ -136,11 +168,11 @@ class Columns(Table):
 
     @property
     def columns(self) -> dict[str, Column]:
-        return {name: self[name] for name in self._columns}
+        return {name: self[name] for name in self._visible}
 
     @property
     def kinds(self) -> dict[str, Kind]:
-        return {name: kind_of(column) for name, column in self._columns.items()}
+        return {name: kind_of(column) for name, column in self._visible.items()}
 
     def lengths(self, name: str) -> np.ndarray:
         """The length of each row of a sequence column, or of an array of [rows, length, ...]."""
@@ -157,12 +189,18 @@ class Columns(Table):
         """These rows with some columns replaced or added, and with other keys if given."""
         names = {**self._columns, **changes}
         columns = {name: changes[name] if name in changes else self.lazy(name) for name in names}
+        if (misfits := self.misfits) is not None and changes and MISFITS not in changes:
+            columns[MISFITS] = renamed_misfits(misfits, lambda n: None if n in changes else n)
         return Columns(columns, self.keys if keys is None else keys)
 
     def renamed(self, names: Mapping[str, str]) -> Columns:
         """Only the columns in `names`, each under the name that it maps to."""
         columns = {new: self._columns[old] for old, new in names.items()}
-        return Columns(columns, self._keys, self._index)
+        table = Columns(columns, self._keys, self._index)
+        if (misfits := self.misfits) is None:
+            return table
+        misfits = renamed_misfits(misfits, names.get)
+        return table.with_columns({MISFITS: misfits}) if np.count_nonzero(misfits) else table
 
     def take(self, index: Index) -> Columns:
         if self._index is not None:
@@ -174,11 +212,16 @@ class Columns(Table):
 
     def join(self, others: Sequence[Columns]) -> Columns:
         parts = [self, *others]
-        for other in others:
-            if other._columns.keys() != self._columns.keys():
+        if any(MISFITS in part._columns for part in parts):
+            parts = [
+                p if MISFITS in p._columns else p.with_columns({MISFITS: no_misfits(len(p))})
+                for p in parts
+            ]
+        for other in parts[1:]:
+            if other._columns.keys() != parts[0]._columns.keys():
                 raise DataError(
-                    f"some examples have the columns {list(self._columns)} and others"
-                    f" {list(other._columns)}"
+                    f"some examples have the columns {list(self._visible)} and others"
+                    f" {list(other._visible)}"
                 )
         return Columns(_merged(parts, join_columns), np.concatenate([p.keys for p in parts]))
 
@@ -187,7 +230,7 @@ class Columns(Table):
 
     def row_bytes(self) -> np.ndarray:
         sizes = np.zeros(len(self), np.int64)
-        for column in self._columns.values():
+        for column in self._visible.values():
             if isinstance(column, Ragged | Scattered):
                 sizes += self._chosen(column.lengths) * bytes_per_value(column)
             else:
@@ -196,22 +239,25 @@ class Columns(Table):
         return sizes
 
     def spec(self) -> dict[str, Spec]:
-        return {name: spec_of(column) for name, column in self._columns.items()}
+        return {name: spec_of(column) for name, column in self._visible.items()}
 
     def owned(self) -> Columns:
         """A copy that a user may keep and change without touching any buffer of ours."""
         columns = {
             name: column if isinstance(column, Bytes) else column.copy()
-            for name, column in self.columns.items()
+            for name, column in self.stored.items()
         }
         return Columns(columns, self.keys)
 
     def rows(self) -> Iterator[dict[str, Any]]:
         """A dict for each row."""
         rows: list[dict[str, Any]] = [{} for _ in range(len(self))]
-        for name, column in self.columns.items():  # Twice as quick as dict(zip(...)) for each row.
-            for row, value in zip(rows, column, strict=True):
+        for name in self._visible:  # Twice as quick as dict(zip(...)) for each row.
+            for row, value in zip(rows, self._stored(name), strict=True):
                 row[name] = value
+        if (misfits := self.misfits) is not None:
+            for row, entry in zip(rows, misfits, strict=True):
+                row.update(entry or ())
         return iter(rows)
 
 
