@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -13,6 +14,8 @@ from pipeline.columns.spans import copy_spans, offsets_of
 from pipeline.errors import DataError
 from pipeline.tokenizers.rows import rows_ended_by
 from pipeline.tokenizers.threads import run_all
+
+Texts = Iterable[str] | Bytes
 
 
 def as_text(rows: list[Any] | Bytes) -> Text:

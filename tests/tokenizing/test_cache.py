@@ -49,12 +49,25 @@ def test_a_word_is_encoded_once(length):
     assert asked == [b"x" * length]
 
 
-def test_a_full_cache_starts_afresh():
-    word_cache, asked = WordCache(64), []
-    for word in ["first", *map(str, range(100)), "first", "first"]:
-        words = split_words(Text.from_rows([word]), b" ").spans
-        word_cache.look_up(words, lambda new: (asked.extend(new), spell(new))[1])
-    assert asked.count(b"first") == 2
+def encoded_words(capacity, texts):
+    """The words that the cache did not have, over a stream of texts."""
+    word_cache, asked = WordCache(capacity), []
+    for text in texts:
+        words = split_words(Text.from_rows([text]), b" ").spans
+        ids, _ = word_cache.look_up(words, lambda new: (asked.extend(new), spell(new))[1])
+        assert ids.tolist() == [list(word) for word in words]
+    return asked
+
+
+@pytest.mark.parametrize("frequent", ["the", "x" * 20, "y" * 40])
+def test_a_full_cache_keeps_its_frequent_words_and_drops_the_rest(frequent):
+    asked = encoded_words(256, ["rare", *(f"{frequent} {n}" for n in range(1500)), "rare"])
+    assert (asked.count(frequent.encode()), asked.count(b"rare")) == (1, 2)
+
+
+def test_words_that_are_no_longer_frequent_fade():
+    asked = encoded_words(64, ["early"] * 20 + [*map(str, range(1000)), "early"])
+    assert asked.count(b"early") == 2
 
 
 @given(st.lists(st.lists(st.integers(0, 9), max_size=4), max_size=6), st.sampled_from([0, 400]))

@@ -20,7 +20,7 @@ from tokenizing.awkward_text import batches
 import pipeline
 from pipeline import DataError
 from pipeline.columns import Text
-from pipeline.tokenizers import base
+from pipeline.tokenizers import base, parts
 from pipeline.tokenizers.lazy import WRITING
 from pipeline.tokenizers.threads import run_all
 
@@ -59,7 +59,8 @@ def test_layout_of_the_block_does_not_matter(make):
 
 def test_threads_and_parts_change_nothing(make, sample_texts, monkeypatch):
     expected = make().encode_batch(sample_texts).tolist()
-    monkeypatch.setattr(base, "_PART_BYTES", 4000)
+    monkeypatch.setattr(base, "PART_BYTES", 4000)
+    monkeypatch.setattr(parts, "PART_BYTES", 4000)
     monkeypatch.setattr(base.Tokenizer, "_least_for_thread", 250)
     monkeypatch.setenv("PIPELINE_THREADS", "4")
     ids = make().encode_batch(iter(sample_texts))
@@ -206,3 +207,13 @@ def test_other_libraries_are_imported_on_use(testdata):
     code = f"import sys, pipeline; pipeline.as_tokenizer(len); print({names} & set(sys.modules))"
     output = subprocess.check_output([sys.executable, "-c", code], cwd=testdata.parent, text=True)
     assert output == "set()\n"
+
+
+def test_long_texts_are_cut_without_changing_their_ids(make, sample_texts, monkeypatch):
+    texts = Text.from_rows(["", " ".join(sample_texts), "a b", "x" * 5000, "\n".join(sample_texts)])
+    tokenizer = make()
+    specials = {"bos": tokenizer.bos_id is not None, "eos": True}
+    expected = tokenizer.encode_column(texts, **specials).tolist()
+    for name, size in (("PART_BYTES", 4000), ("_CUT_BYTES", 500), ("_STRETCH_BYTES", 8)):
+        monkeypatch.setattr(parts, name, size)
+    assert make().encode_column(texts, **specials).tolist() == expected

@@ -35,6 +35,9 @@ class WordTokenizer(Tokenizer):
         words = split_words(texts, self._separators)
         return words.join(self._look_up(words.spans), room)[0]
 
+    def _find_cuts(self, data: np.ndarray) -> np.ndarray:
+        return np.flatnonzero(np.isin(data, list(self._separators)))
+
     def _look_up(self, words: Bytes) -> Ragged:
         return self._cache.look_up(words, lambda new: (self._encode_words(new), None))[0]
 

@@ -21,6 +21,8 @@ _RECORD = np.dtype([("start", np.int64), ("length", np.int32), ("note", np.float
 _TIERS = ((16, 1), (32, 1 / 2), (LONGEST_KEY, 1 / 8))
 _IDS_A_WORD = 8
 _MOST_PROBES = 32
+# How many of a block's words are counted as used. A sample is enough to tell the frequent ones.
+_COUNTED_WORDS = 1 << 14
 _MULTIPLIERS = scramble(np.arange(LONGEST_KEY // 8)) | np.uint64(1)
 
 
@@ -41,11 +43,11 @@ class _Misses(NamedTuple):
 class WordCache:
     """Maps words to ids, a block at a time and from many threads.
 
-    It holds about `capacity` words, a power of two, and starts afresh when it is full.
+    It holds about `capacity` words, a power of two. When it is full, it keeps the words that were
+    used most, which fill at most half of it, and drops the others.
     """
 
     def __init__(self, capacity: int = 1 << 20) -> None:
-        self._capacity = capacity
         self._store = _Store(capacity)
 
     def look_up(self, words: Bytes, encode: WordEncoder) -> tuple[Ragged, np.ndarray]:
@@ -68,7 +70,7 @@ class WordCache:
                 if not store.add(values, misses, parts):
                     pool = np.concatenate([pool[: store.used], values])
                     if self._store is store:
-                        self._store = _Store(self._capacity)
+                        self._store = store.frequent_words()
             for miss, part in zip(misses, parts, strict=True):
                 records.put(miss.places, part.take(miss.groups))
         return Ragged.from_spans(pool, records["start"], records["length"]), records["note"]
@@ -78,6 +80,7 @@ class _Store:
     """A table for each width of key, and the ids of all their words. Nothing in it ever moves."""
 
     def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
         self.tables = [_Table(width, max(int(capacity * share), 4)) for width, share in _TIERS]
         self.pool = np.zeros(capacity * _IDS_A_WORD, np.int32)
         self.used = 0
@@ -113,6 +116,20 @@ class _Store:
                 miss.table.insert(miss.new_keys, own)
         return True
 
+    def frequent_words(self) -> _Store:
+        """A new store with the most used words. Other threads may go on reading this one."""
+        kept = _Store(self._capacity)
+        for old, new in zip(self.tables, kept.tables, strict=True):
+            # Each table may take a quarter of the pool that is still free.
+            keys, records, uses = old.most_used(new.room // 2, (len(kept.pool) - kept.used) // 4)
+            ids = Ragged.from_spans(self.pool, records["start"], records["length"].astype(np.int64))
+            kept.pool[kept.used :][: len(ids.values)] = ids.values
+            records["start"] = kept.used + ids.offsets[:-1]
+            kept.used += len(ids.values)
+            # Halving the counts lets the words of an earlier part of the corpus fade.
+            new.insert(keys, records, uses // 2)
+        return kept
+
 
 class _Table:
     """An open-addressing table whose keys are whole words, padded with 0xFF, which UTF-8 lacks.
@@ -128,6 +145,7 @@ class _Table:
         self._shift = np.uint64(64 - capacity.bit_length())
         self._keys = np.empty((capacity, width // 8), np.uint64)
         self._records = np.empty(capacity, _RECORD)
+        self._uses = np.zeros(capacity, np.int32)  # Threads may lose each other's counts.
         # Row n pads a word of n bytes. The last row makes a word that is too long look empty.
         is_padding = np.arange(width) >= np.arange(width + 2)[:, None] % (width + 1)
         self._padding = (is_padding * np.uint8(0xFF)).view(np.uint64)
@@ -159,11 +177,19 @@ class _Table:
             entries[unsure] = found
             unsure = unsure[_differ(self._keys.take(found, axis=0), keys.take(unsure, axis=0))]
         missing = np.concatenate([*missed, unsure])
+        self._uses[entries[:: len(entries) // _COUNTED_WORDS + 1]] += 1
         return self._records.take(entries, mode="wrap"), missing, keys.take(missing, axis=0)
 
-    def insert(self, keys: np.ndarray, records: np.ndarray) -> None:
+    def most_used(self, words: int, ids: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The keys, records and counts of at most so many words, with at most so many ids."""
+        used = np.flatnonzero(self._uses[2 : self._count]) + 2  # Every table has entries 0 and 1.
+        used = used[np.argsort(-self._uses[used], kind="stable")[:words]]
+        used = used[np.cumsum(self._records["length"][used]) <= ids]
+        return self._keys[used], self._records[used], self._uses[used]
+
+    def insert(self, keys: np.ndarray, records: np.ndarray, uses: np.ndarray | int = 0) -> None:
         place = slice(self._count, self._count + len(keys))
-        self._keys[place], self._records[place] = keys, records
+        self._keys[place], self._records[place], self._uses[place] = keys, records, uses
         self._count = place.stop
         entries, homes = np.arange(place.start, place.stop), self._home(keys)
         for step in range(_MOST_PROBES):

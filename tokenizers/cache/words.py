@@ -26,7 +26,8 @@ class Words(NamedTuple):
 
     def join(self, ids: Ragged, room: Room) -> tuple[Ragged, np.ndarray]:
         """Each row's ids, with room, from those of its words. Also where each word's ids went."""
-        # Every row has a word, and its last one drags along what becomes the room.
+        # Every row has at least one word. Copying a few ids too many after its last word makes
+        # the slots for this row's EOS and the next row's BOS, which the caller overwrites.
         lengths = ids.lengths.astype(np.int64)
         lengths[self.borders[1:] - 1] += sum(room)
         offsets = offsets_of(lengths)
