@@ -16,6 +16,7 @@ from pipeline.tokenizers.search.unigram import RESTART, Unigram
 from pipeline.tokenizers.sentencepiece.library import SpmLibrary
 from pipeline.tokenizers.sentencepiece.model import SpmModel
 from pipeline.tokenizers.sentencepiece.normalizing import normalize_words
+from pipeline.tokenizers.sentencepiece.parts import PartCache
 
 #: The tolerance of a word whose whole row is for the library to encode.
 IRREGULAR = -1.0
@@ -34,6 +35,7 @@ class Ties:
 
     def __init__(self, model: SpmModel, search: Unigram, library: SpmLibrary) -> None:
         self._model, self._search, self._library = model, search, library
+        self._parts = PartCache(model.pieces, self._search_alone)
         self._scores, self._worst = model.score_of_id, float(np.abs(model.score_of_id).max())
         self._most_gain = float(model.scores.max(initial=0))
         # Within a piece, the best total at any character is this near the total before the piece.
@@ -43,6 +45,12 @@ class Ties:
 
     def decide_alone(self, normalized: Bytes) -> tuple[Ragged, np.ndarray]:
         """The ids and the tolerance of each word."""
+        ids, tolerances = self._parts.encode(normalized)
+        # The total before a part includes the parts before it in the same word.
+        lowered = np.maximum(tolerances - self._worst * normalized.lengths, 0)
+        return ids, np.where(tolerances == IRREGULAR, IRREGULAR, lowered)
+
+    def _search_alone(self, normalized: Bytes) -> tuple[Ragged, np.ndarray]:
         parts, borders = self._search.cut_at_seams(normalized, _LONGEST_UNCUT)
         # Parts are searched in step, so all would wait for a long run such as "-----".
         is_long = parts.lengths > LONGEST_KEY + 1
@@ -77,23 +85,33 @@ class Ties:
         doubtful = doubtful[~is_left[rows]]
         doubtful = doubtful[tolerances[doubtful] <= np.abs(totals[ids.starts[doubtful]])]
         if len(doubtful):
-            old = ids[doubtful]
-            failed = self._search_again(words.spans[doubtful], old, totals[old.starts])
+            failed = self._correct(words.spans[doubtful], ids[doubtful], totals)
             is_left[words.rows_of(doubtful[failed])] = True
 
     def _most_total(self, count: np.ndarray) -> np.ndarray:
         """A bound on the size of the total after so many ids."""
         return np.minimum(self._worst * count, RESTART + self._worst).astype(np.float32)
 
+    def _correct(self, words: Bytes, ids: Ragged, totals: np.ndarray) -> np.ndarray:
+        """Searches the doubtful parts of these words again. Gives the words where that failed."""
+        normalized = normalize_words(self._model, self._library, words)[0]
+        parts, part_ids, tolerances = self._parts.look_up(normalized)
+        offsets = part_ids.offsets
+        shifts = np.repeat(ids.starts - offsets[parts.borders[:-1]], np.diff(parts.borders))
+        placed = Ragged.from_spans(ids.buffer, offsets[:-1] + shifts, np.diff(offsets))
+        doubtful = np.flatnonzero(tolerances <= np.abs(totals[placed.starts]))
+        old = placed[doubtful]
+        failed = self._search_again(parts.spans[doubtful], old, totals[old.starts])
+        return parts.rows_of(doubtful[failed])
+
     def _search_again(self, words: Bytes, ids: Ragged, totals: np.ndarray) -> np.ndarray:
         """Corrects `ids` in place. Fails where that would move later ids, or change their total."""
-        normalized = normalize_words(self._model, self._library, words)[0]
         # Searched in step, the others would wait for the long ones.
         apart = np.flatnonzero((words.lengths > LONGEST_KEY) | (words.lengths.sum() < _FEW_BYTES))
-        new = ids_from_lists([self._search.best_of_one(normalized[w], totals[w])[0] for w in apart])
+        new = ids_from_lists([self._search.best_of_one(words[w], totals[w])[0] for w in apart])
         if len(apart) < len(words):
-            normalized.lengths[apart] = 0
-            new = replace_rows(self._search.best(normalized, totals)[0], apart, new)
+            words.lengths[apart] = 0
+            new = replace_rows(self._search.best(words, totals)[0], apart, new)
         failed = new.lengths != ids.lengths
         alike = np.flatnonzero(~failed)
         unequal = np.flatnonzero(ids[alike].values != new[alike].values)

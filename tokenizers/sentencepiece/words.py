@@ -14,6 +14,7 @@ from pipeline.tokenizers.search.unigram import Unigram
 from pipeline.tokenizers.sentencepiece.library import SpmLibrary
 from pipeline.tokenizers.sentencepiece.model import WHITESPACE, SpmModel
 from pipeline.tokenizers.sentencepiece.normalizing import normalize_words
+from pipeline.tokenizers.sentencepiece.parts import PartCache
 from pipeline.tokenizers.sentencepiece.search import Bpe, merge_unknowns
 from pipeline.tokenizers.sentencepiece.ties import HUGE_ROW, IRREGULAR, Ties
 
@@ -34,8 +35,10 @@ class SpmWords:
     def __init__(self, model: SpmModel, search: Unigram | Bpe, library: SpmLibrary) -> None:
         self._model, self._library, self._cache = model, library, WordCache()
         self._search_cost = _SEARCH_COST[type(search)]
-        self._search: Ties | Bpe = (
-            Ties(model, search, library) if isinstance(search, Unigram) else search
+        self._search: Ties | PartCache = (
+            Ties(model, search, library)
+            if isinstance(search, Unigram)
+            else PartCache(model.pieces, lambda parts: (search.merge(parts), None))
         )
         self._loss = 0.0  # Threads may lose each other's updates, which costs only time.
         plain = library.normalize(b"a a")
@@ -71,7 +74,7 @@ class SpmWords:
 
         word_ids, tolerances = self._cache.look_up(words.spans, encode_new)
         ids, offsets = words.join(word_ids, room)
-        if isinstance(self._search, Bpe):
+        if isinstance(self._search, PartCache):
             is_left[words.rows_of(np.flatnonzero(tolerances == IRREGULAR))] = True
         else:
             placed = Ragged.from_spans(ids.buffer[room.before :], offsets[:-1], word_ids.lengths)
@@ -85,8 +88,8 @@ class SpmWords:
 
     def _encode_words(self, words: Bytes) -> tuple[Ragged, np.ndarray]:
         normalized, is_irregular = normalize_words(self._model, self._library, words)
-        if isinstance(self._search, Bpe):
-            return self._search.merge(normalized), np.where(is_irregular, IRREGULAR, np.inf)
+        if isinstance(self._search, PartCache):
+            return self._search.encode(normalized)[0], np.where(is_irregular, IRREGULAR, np.inf)
         ids, tolerances = self._search.decide_alone(normalized)
         return ids, np.where(is_irregular, IRREGULAR, tolerances)
 
