@@ -6,7 +6,7 @@ import sentencepiece
 
 from pipeline.tokenizers.bert.wordpiece import WordPieceTokenizer
 from pipeline.tokenizers.cache.by_word import WordTokenizer
-from pipeline.tokenizers.sentencepiece import choice as spm_choice
+from pipeline.tokenizers.sentencepiece import tokenizer as spm_tokenizer
 from pipeline.tokenizers.sentencepiece import words as spm_words
 
 _KEEP = {"remove_extra_whitespaces": False, "allow_whitespace_only_pieces": True}
@@ -72,10 +72,9 @@ def bert_vocab(tmp_path_factory, testdata):
 @pytest.fixture
 def always_cache(monkeypatch):
     """Sends even the smallest block the vectorised way."""
-    monkeypatch.setattr(spm_choice, "LEAST_FOR_CACHE", 0)
-    monkeypatch.setattr(spm_choice, "_BREAK_EVEN", 0)
-    monkeypatch.setattr(spm_choice, "break_even", lambda *_: 0)
-    monkeypatch.setattr(spm_choice, "_MOST_DISTINCT", 1)
-    monkeypatch.setattr(spm_words, "_MOST_LOSS", 1 << 60)
+    monkeypatch.setattr(spm_tokenizer, "_LEAST_BLOCK", 0)
+    monkeypatch.setattr(spm_tokenizer, "_LISTED_BEFORE_CACHE", 0)
+    monkeypatch.setattr(spm_tokenizer, "_MOST_LIBRARY_THREADS", 1 << 60)
+    monkeypatch.setattr(spm_words, "_MOST_DEBT", 1 << 60)
     for kind in (WordTokenizer, WordPieceTokenizer):
         monkeypatch.setattr(kind, "_least_for_cache", 0)

@@ -96,11 +96,6 @@ class Unigram:
             end = start
         return [id for id in self._trie.ids[path[::-1]].tolist() if id != NO_ID], totals[len(word)]
 
-    def spelling_costs(self, words: Bytes) -> np.ndarray:
-        """A bound on the size of each word's score when it is cut into single characters."""
-        costs = np.abs(self._scores).take(self._trie.singles(words.values))
-        return np.add.reduceat(costs, words.offsets[:-1])
-
     def cut_at_seams(self, words: Bytes, longest: int) -> tuple[Bytes, np.ndarray]:
         """Cuts words of over `longest` bytes where every path breaks. Gives parts and borders."""
         words, long = spaced(words, filler=0xFF), np.flatnonzero(words.lengths > longest)

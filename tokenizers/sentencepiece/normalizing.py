@@ -14,17 +14,17 @@ def normalize_words(model: SpmModel, library: SpmLibrary, words: Bytes) -> tuple
     """Each word as the library normalises it, and whether that depends on its neighbours."""
     # NUL passes through the library, and so shows where each word ends.
     lines = spaced(words, filler=ord(" "), gap=2)
-    is_irregular = np.zeros(len(words), bool)
+    has_nul = np.zeros(len(words), bool)
     nuls = np.flatnonzero(lines.buffer == 0)
-    is_irregular[rows_holding(lines, nuls)] = True
+    has_nul[rows_holding(lines, nuls)] = True
     lines.buffer[nuls] = ord("?")
     lines.buffer[lines.starts + lines.lengths] = 0
     text = library.normalize(lines.buffer[2:-1].tobytes())
     normalized = rows_ended_by(model.shorten(text), 0)
-    is_open = normalized.buffer[normalized.starts + normalized.lengths - 1] == ord(" ")
-    if is_open.any() and not model.keeps_whitespace:
+    ends_in_space = normalized.buffer[normalized.starts + normalized.lengths - 1] == ord(" ")
+    if ends_in_space.any() and not model.keeps_whitespace:
         # A space at the end merges with the next one. A mark that the text itself has may not.
-        opened = np.flatnonzero(is_open)
-        is_open[opened] = [MARK in word for word in words[opened]]
-        normalized.lengths[opened] -= 1
-    return normalized, is_irregular | is_open
+        spaced_out = np.flatnonzero(ends_in_space)
+        ends_in_space[spaced_out] = [MARK in word for word in words[spaced_out]]
+        normalized.lengths[spaced_out] -= 1
+    return normalized, has_nul | ends_in_space

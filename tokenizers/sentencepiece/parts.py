@@ -51,14 +51,14 @@ class PartCache:
     def __init__(self, pieces: Bytes, encode: WordEncoder) -> None:
         self.seams, self._encode, self._cache = Seams(pieces), encode, WordCache(_CAPACITY)
 
-    def look_up(self, words: Bytes) -> tuple[Words, Ragged, np.ndarray]:
-        """The parts of the words, with the ids and the note of each part."""
-        parts = self.seams.cut(words)
-        return parts, *self._cache.look_up(parts.spans, self._encode)
+    def look_up(self, parts: Bytes) -> tuple[Ragged, np.ndarray]:
+        """The ids and the note of each part from `seams.cut`."""
+        return self._cache.look_up(parts, self._encode)
 
     def encode(self, words: Bytes) -> tuple[Ragged, np.ndarray]:
         """The ids of each word, and the least note among its parts."""
-        parts, ids, notes = self.look_up(words)
+        parts = self.seams.cut(words)
+        ids, notes = self.look_up(parts.spans)
         return parts.join(ids, Room())[0], np.minimum.reduceat(notes, parts.borders[:-1])
 
 

@@ -18,13 +18,19 @@ from pipeline.tokenizers.lazy import lazy
 from pipeline.tokenizers.lists import utf8_of
 from pipeline.tokenizers.rows import Room
 from pipeline.tokenizers.search.unigram import Unigram
-from pipeline.tokenizers.sentencepiece import choice as spm_choice
-from pipeline.tokenizers.sentencepiece.library import SpmLibrary
+from pipeline.tokenizers.sentencepiece.library import SpmLibrary, library_threads
 from pipeline.tokenizers.sentencepiece.model import BPE, UNIGRAM, SpmModel, with_extra_ids
 from pipeline.tokenizers.sentencepiece.search import Bpe, draw_paths, sample, search_of
 from pipeline.tokenizers.sentencepiece.words import SpmWords
 from pipeline.tokenizers.threads import default_threads, run_all
 
+# The library is quicker on a block of fewer bytes than this, even if the cache is full.
+_LEAST_BLOCK = 1 << 16
+# Lists go to the library until they add up to this many characters for each of its threads, since
+# an empty cache is slower at first. A dataset is taken to be large, and uses the cache at once.
+_LISTED_BEFORE_CACHE = 6_000_000
+# The cache gains from a few threads only, so the library is always quicker with more than these.
+_MOST_LIBRARY_THREADS = 8
 # The bytes of a model whose tables take long enough to be worth a thread.
 _LARGE_MODEL = 2 << 20
 _MOST_NBEST = 512
@@ -89,8 +95,8 @@ class SentencePieceTokenizer(Tokenizer):
                 raise ValueError(f"{name} must lie in 0 to {self.vocab_size - 1}, not {id}")
         self._target_sos_id, self._target_unk_id = target_sos_id, target_unk_id
         self._accept(**lingvo_params)
-        self.pad_to_max_length = True  # Lingvo's pads whatever the parameter says.
-        self._bytes_listed = 0.0  # Given to `encode_batch`. Infinite once that uses the cache.
+        self.pad_to_max_length = True  # Lingvo ignores the parameter for SentencePiece.
+        self._characters_listed = 0
         if self.samples:
             kind = self._model.kind
             if kind != UNIGRAM and (kind != BPE or self._model.has_unused):
@@ -99,20 +105,20 @@ class SentencePieceTokenizer(Tokenizer):
                 self._least_for_thread = _LEAST_FOR_NBEST_THREAD
 
     def encode(self, text: str) -> np.ndarray:
-        if type(text) is not str or self.samples or len(text) >= spm_choice.LEAST_FOR_CACHE:
+        if type(text) is not str or self.samples or len(text) >= _LEAST_BLOCK:
             return super().encode(text)
         try:
             return self._library.encode(text)
         except (TypeError, RuntimeError, UnicodeError):
-            utf8_of(text)  # Names the cause.
+            utf8_of(text)  # This raises an error that names the cause.
             raise
 
     def encode_batch(self, texts: Texts) -> Ragged:
         if isinstance(texts, list) and not self.samples:
-            with suppress(TypeError, RuntimeError, UnicodeError):  # The other way names the cause.
+            with suppress(TypeError, RuntimeError, UnicodeError):  # The base class names the cause.
                 # The library would take `bytes` that are not UTF-8.
-                if not self._repays_cache(texts) and bytes not in set(map(type, texts)):
-                    return self._library.encode_list(texts, in_parallel=True)
+                if not self._is_for_cache(texts) and bytes not in set(map(type, texts)):
+                    return self._library.encode_list(texts, library_threads())
         return super().encode_batch(texts)
 
     @property
@@ -120,24 +126,17 @@ class SentencePieceTokenizer(Tokenizer):
         return self._target_sos_id
 
     def _encode(self, texts: Text, room: Room) -> Ragged:
-        if texts.lengths.sum() >= spm_choice.LEAST_FOR_CACHE and self._words:
+        if texts.lengths.sum() >= _LEAST_BLOCK and self._words:
             return self._words.encode(texts, room)
         return room.around(self._library.encode_list(Bytes.tolist(texts)))
 
-    def _repays_cache(self, texts: list[Any]) -> bool:
-        """A list may be the whole job, so it has to repay an empty cache nearly by itself."""
-        if not (size := spm_choice.listed_bytes(texts)):
+    def _is_for_cache(self, texts: list[Any]) -> bool:
+        if (size := sum(map(len, texts))) < _LEAST_BLOCK:
             return False
-        if self._bytes_listed < math.inf:
-            self._bytes_listed += size
-            expected = max(size, self._bytes_listed / 4)
-            if not spm_choice.may_break_even(expected):
-                return False
-            needed = spm_choice.break_even(size / len(texts), self._model.kind == UNIGRAM)
-            if expected < needed or not spm_choice.words_recur(texts, size):
-                return False
-            self._bytes_listed = math.inf
-        return self._words is not None
+        self._characters_listed += size
+        threads = library_threads()
+        is_worth_it = self._characters_listed >= _LISTED_BEFORE_CACHE * threads
+        return is_worth_it and threads <= _MOST_LIBRARY_THREADS and self._words is not None
 
     def _sample(self, texts: Text, room: Room, keys: np.ndarray) -> Ragged:
         # The library's own samples differ from process to process, whatever its seed.

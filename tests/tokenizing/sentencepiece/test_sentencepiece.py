@@ -17,8 +17,7 @@ from tokenizing.awkward_text import batches
 from pipeline import DataError, SentencePieceTokenizer
 from pipeline.columns import Bytes, Text
 from pipeline.tokenizers.search import merging, unigram
-from pipeline.tokenizers.sentencepiece import choice as spm_choice
-from pipeline.tokenizers.sentencepiece import library as spm_library
+from pipeline.tokenizers.sentencepiece import long_texts
 from pipeline.tokenizers.sentencepiece import tokenizer as our_sentencepiece
 from pipeline.tokenizers.sentencepiece import words as spm_words
 from pipeline.tokenizers.sentencepiece.model import SpmModel
@@ -56,8 +55,8 @@ def piece(text, score):
 
 
 def rows_left_to_the_library(tokenizer, texts):
-    left, by_library = [], tokenizer._words._by_library
-    tokenizer._words._by_library = lambda *job: (left.extend(job[0]), by_library(*job))[1]
+    left, by_library = [], tokenizer._words._without_cache
+    tokenizer._words._without_cache = lambda *job: (left.extend(job[0]), by_library(*job))[1]
     tokenizer.encode_batch(texts)
     return left
 
@@ -71,23 +70,23 @@ def test_near_ties_fall_as_in_the_library(train, sample_texts, always_cache, opt
     words = " ".join(sample_texts).split()
     runs = [f"a{char * size}" for char in "x-0é語" for size in range(3, 30)]
     words += runs + ["/".join(chance.choices(runs, k=size)) for size in range(4, 12)]
-    sizes = [20] * 300 + [2000] * 20 + [15_000] * 8
+    sizes = [20] * 300 + [2000] * 20 + [4000] * 8
     texts = [" ".join(chance.choices(words, k=size)) for size in sizes]
     texts += [f"{word} a" for word in words[-8:]]
     expected = library.encode(texts)
     alone = dict(zip(words, library.encode(words), strict=True))
     word_by_word = [[id for word in text.split() for id in alone[word]] for text in texts]
     assert word_by_word[300:320] != expected[300:320], "context must decide some ties"
-    assert ours._model.score_of_id[expected[320]].sum() < -2 * unigram.RESTART
     assert ours.encode_batch(texts).tolist() == expected
     with_specials = ours.encode_column(Text.from_rows(texts), bos=True, eos=True)
     assert with_specials.tolist() == [[1, *ids, 2] for ids in expected]
     left = set(rows_left_to_the_library(ours, texts))
     assert not left.issuperset(texts[300:320])
-    assert not left.issuperset(texts[320:328])
 
 
-def test_a_total_that_restarts_upwards(train, always_cache):
+@pytest.mark.parametrize("huge_row", [1000, 1 << 20])
+def test_a_total_that_restarts_upwards(train, always_cache, monkeypatch, huge_row):
+    monkeypatch.setattr(spm_words, "PART_BYTES", huge_row)
     ours, library = both(train() + piece(b"qz", 250.3))
     texts = [" ".join(f"{'qz' * size} a{'x' * (n % 23)}" for n in range(999)) for size in (1, 2, 9)]
     assert ours.encode_batch(texts).tolist() == library.encode(texts)
@@ -139,11 +138,11 @@ def test_which_models_go_through_the_cache(train, options, expected):
     assert SpmModel(train(**options)).is_separable is expected
 
 
-@pytest.mark.parametrize("most_loss", [10_000, 150_000])
+@pytest.mark.parametrize("most_debt", [10_000, 150_000])
 def test_words_that_never_recur_are_left_to_the_library(
-    train, sample_texts, monkeypatch, most_loss
+    train, sample_texts, monkeypatch, most_debt
 ):
-    monkeypatch.setattr(spm_words, "_MOST_LOSS", most_loss)
+    monkeypatch.setattr(spm_words, "_MOST_DEBT", most_debt)
     ours, library = both(train())
     tries, through_cache = [], ours._words._through_cache
     ours._words._through_cache = lambda *block: (tries.append(1), through_cache(*block))[1]
@@ -157,35 +156,33 @@ def test_words_that_never_recur_are_left_to_the_library(
     numbers = np.random.default_rng(0).integers(10**9, size=(8, 800, 10))
     assert tries_on([sample_texts * 4] * 3) == 3
     assert tries_on([[" ".join(map(str, row)) for row in block] for block in numbers]) < 4
-    monkeypatch.setattr(spm_words, "_FORGIVEN", 1)
+    monkeypatch.setattr(spm_words, "_DEBT_RELIEF", 1)
     assert tries_on([sample_texts * 4] * 6) > 3
 
 
-def test_a_list_starts_the_cache_only_if_its_words_recur(train, sample_texts, monkeypatch):
-    monkeypatch.setenv("PIPELINE_THREADS", "2")
-    monkeypatch.setattr(spm_choice, "_BREAK_EVEN", 100_000)
-    ours, library = both(train())
-    numbers = np.random.default_rng(0).integers(10**9, size=(2000, 10))
-    noise = [" ".join(map(str, row)) for row in numbers]
-    for texts, is_started in [(noise, False), (sample_texts * 8, True)]:
-        assert ours.encode_batch(texts).tolist() == library.encode(texts)
-        assert ("_words" in vars(ours)) is is_started
-
-
-@pytest.mark.parametrize(
-    ("lines_a_row", "cpus", "is_started"), [(1, 2, True), (2000, 2, False), (1, 64, False)]
-)
-def test_long_rows_and_many_cpus_favour_the_library(
-    train, sample_texts, monkeypatch, lines_a_row, cpus, is_started
+@pytest.mark.parametrize(("cpus", "calls_before_cache"), [(1, 0), (3, 2), (64, None)])
+def test_lists_start_the_cache_once_they_add_up(
+    train, sample_texts, monkeypatch, cpus, calls_before_cache
 ):
-    monkeypatch.delenv("PIPELINE_THREADS", raising=False)
-    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(cpus), raising=False)
-    monkeypatch.setattr(spm_choice, "_BREAK_EVEN", 100_000)
+    texts = sample_texts * 4
+    monkeypatch.setenv("PIPELINE_THREADS", str(cpus))
+    size = sum(map(len, texts)) if calls_before_cache is not None else 0
+    monkeypatch.setattr(our_sentencepiece, "_LISTED_BEFORE_CACHE", size)
     ours, library = both(train())
-    lines = sample_texts * 8
-    texts = [" ".join(lines[i : i + lines_a_row]) for i in range(0, len(lines), lines_a_row)]
+    for call in range(3):
+        assert ours.encode_batch(texts).tolist() == library.encode(texts)
+        assert ("_words" in vars(ours)) is (size > 0 and call >= calls_before_cache)
+
+
+def test_a_huge_text_is_encoded_in_stretches(any_model, sample_texts, always_cache, monkeypatch):
+    monkeypatch.setattr(spm_words, "PART_BYTES", 20_000)
+    monkeypatch.setattr(long_texts, "_STRETCH_BYTES", 3000)
+    ours, library = both(any_model)
+    chance = random.Random(0)
+    words = " ".join(sample_texts).split() + ["", "\n", "a▁", "\xa0", "\0", "語の", "ﬁ"] * 99
+    words += [f"a{char * size}" for char in "x-0é" for size in (*range(3, 30), 200)] * 2
+    texts = ["a", " ".join(chance.choices(words, k=30_000)), "the " * 6000, "-" * 70_000]
     assert ours.encode_batch(texts).tolist() == library.encode(texts)
-    assert ("_words" in vars(ours)) is is_started
 
 
 def test_normalisation_rule_across_a_space(train, tmp_path, always_cache):
@@ -227,16 +224,6 @@ def test_a_large_models_tables_are_built_while_it_loads(train, testdata, sample_
     assert pickle.loads(pickle.dumps(ours)).encode("ab").tolist() == library.encode("ab")
     with pytest.raises(DataError, match="not a SentencePiece model"):
         SentencePieceTokenizer(testdata / "sample.tsv")
-
-
-def test_without_the_librarys_private_binding(testdata, sample_texts, monkeypatch):
-    def ids():
-        made = [SentencePieceTokenizer(testdata / "sample.spm.model", size) for size in (0, 4)]
-        return [each.encode_batch(sample_texts[:n]).tolist() for each in made for n in (1, 99)]
-
-    expected = ids()
-    monkeypatch.setattr(spm_library, "_PLAIN", ("of another release",))
-    assert ids() == expected
 
 
 def test_bytes_must_be_utf8_in_a_list_for_the_library(testdata):
