@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from pipeline.columns import Bytes, Ragged
+from pipeline.columns.scattered import Scattered
 from pipeline.columns.spans import copy_spans, offsets_of, span_indices
 from pipeline.columns.table import Columns
-from pipeline.columns.values import as_sequences, element_type, object_column, spec_of
+from pipeline.columns.values import as_sequences, collected, element_type, object_column, spec_of
 
 SEGMENT_IDS, SEGMENT_POS = "_segment_ids", "_segment_pos"
 EXAMPLE_MASK = "example_mask"  # True where a per-example column holds an example, not padding.
@@ -31,13 +32,16 @@ class Placement:
         self.starts = ends[:-1] + np.repeat(row_starts[:-1] - row_tokens[:-1], counts)
         self.size = int(row_starts[-1])
 
-    def values(self, sequences: Ragged, fill: Any = 0) -> np.ndarray:
+    def values(self, sequences: Ragged | Scattered, fill: Any = 0) -> np.ndarray:
         """The sequences' values, with `fill` on padding."""
-        shape = (self.size, *sequences.buffer.shape[1:])
+        shape = (self.size, *sequences.trailing)
         flat = np.zeros(shape, sequences.dtype)
         if fill != 0:
             flat[...] = fill
-        copy_spans(sequences.buffer, sequences.starts, flat, self.starts, self.lengths)
+        if isinstance(sequences, Scattered):
+            sequences.copy_to(flat, self.starts)
+        else:
+            copy_spans(sequences.buffer, sequences.starts, flat, self.starts, self.lengths)
         return flat
 
     def spread(self, values: np.ndarray, fill: Any = 0) -> np.ndarray:
@@ -81,22 +85,20 @@ def lay_out(
     mask: bool,
 ) -> Iterator[tuple[str, np.ndarray, str | None]]:
     """Each output column's name, its rows end to end, and the sequence that shapes it, if any."""
-    columns = examples.stored
+    columns = {name: examples.settled_column(name) for name in examples.stored_names}
     if mask and examples.kinds.keys() - widths.keys():
         columns.setdefault(EXAMPLE_MASK, np.ones(len(examples), bool))
     for name, column in columns.items():
         if name not in widths:
+            column = collected(column)
             values = object_column(column) if isinstance(column, Bytes) else np.asarray(column)
             fill = _fill(name, fills, spec_of(column).dtype)
             yield name, _one_a_slot(values, counts, slots, fill), None
             continue
         sequences = as_sequences(column)
         placement = Placement(sequences.lengths, counts, widths[name])
-        yield (
-            name,
-            placement.values(sequences, _fill(name, fills, element_type(sequences.buffer))),
-            name,
-        )
+        element = element_type(sequences.buffer) if isinstance(sequences, Ragged) else column.dtype
+        yield name, placement.values(sequences, _fill(name, fills, element)), name
         # Data that was packed before it was stored brings its own segment columns.
         has_own = name.endswith((SEGMENT_IDS, SEGMENT_POS)) or name + SEGMENT_IDS in columns
         if segments and not has_own:

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from pipeline.columns.exact import exact_array, exactly_joined
 from pipeline.columns.scattered import Scattered
-from pipeline.columns.spans import copy_spans, offsets_of
+from pipeline.columns.spans import are_end_to_end, copy_spans, offsets_of
 
 R = TypeVar("R", bound="Ragged")
 
@@ -70,14 +70,13 @@ class Ragged:
             starts = np.concatenate([part.starts for part in parts])
             return cls.from_spans(parts[0].buffer, starts, lengths)
         if len({(part.dtype, part.trailing) for part in parts}) == 1:
-            joined = Scattered.concatenate([part.scattered() for part in parts])
+            joined = Scattered.concatenate(
+                [Scattered.of(p.buffer, p.starts, p.lengths) for p in parts]
+            )
             return cls.from_spans(*joined.collect(), lengths)
         # A part without values has no say in the dtype or the trailing shape.
         filled = [part.values for part in parts if part.lengths.any()] or [parts[0].values]
         return cls(exactly_joined(filled), offsets_of(lengths))
-
-    def scattered(self) -> Scattered:
-        return Scattered.of(self.buffer, self.starts, self.lengths)
 
     def cut(self, skipped: np.ndarray, lengths: np.ndarray) -> Ragged:
         """From each row, `lengths` values after the first `skipped`."""
@@ -94,7 +93,7 @@ class Ragged:
         if self._values is None:
             offsets = self.offsets
             first = self.starts[0] if len(self) else 0
-            if np.array_equal(self.starts, offsets[:-1] + first):
+            if not len(self) or are_end_to_end(self.starts, self.lengths):
                 self._values = self.buffer[first : first + offsets[-1]]
             else:
                 values = np.empty((offsets[-1], *self.trailing), self.dtype)

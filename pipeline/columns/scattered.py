@@ -1,25 +1,34 @@
-"""Rows whose values still lie in several places, perhaps encoded."""
+"""Columns that hold only the addresses and lengths of their rows.
+
+The values stay in their stores: arrays in memory, files or object stores. Joining, choosing and
+cutting rows touch no values, so one rank can plan with every example and read only its own.
+"""
 
 from __future__ import annotations
 
 import mmap
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from math import prod
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 
 from pipeline.columns.spans import copy_spans, offsets_of
 
-_START_BITS = 40  # An address is a store's number, above a start in that store.
+Kind = Literal["text", "bytes", "sequence", "fixed", "object"]
+Location = Literal["memory", "disk", "remote"]
+
+_START_BITS = 40  # An address has a store's number in its high bits, and a start in these.
 _START_MASK = (1 << _START_BITS) - 1
-_SPAN_BYTES = 200  # Picking out a span takes as long as copying this much more.
+_SPAN_BYTES = 200  # Picking out one span takes as long as copying this many bytes.
 _HUGE_PAGE = 2 << 20
+_REMOTE_THREADS = 16
 
 
 class Store(Protocol):
-    """Values that can be copied out, all of them or some spans."""
+    """A long array of values, of which any spans can be read."""
 
     @property
     def dtype(self) -> np.dtype: ...
@@ -27,38 +36,67 @@ class Store(Protocol):
     @property
     def shape(self) -> tuple[int, ...]: ...
 
-    def copy_all(self, target: np.ndarray) -> None: ...
+    @property
+    def location(self) -> Location:
+        """A store that is not in memory is deferred: it is read only for the final gather."""
 
-    def copy_spans(self, starts: np.ndarray, lengths: np.ndarray, target: np.ndarray) -> None:
-        """Fills `target` with the spans, end to end."""
+    def read(self, starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A C-contiguous array that holds these spans, and where each starts in it.
+
+        The array may hold other values too, and the caller never changes it. Any thread may call.
+        """
 
 
 class ArrayStore:
-    def __init__(self, array: np.ndarray) -> None:
+    def __init__(self, array: np.ndarray, location: Location = "memory") -> None:
         self._array, self.dtype, self.shape = array, array.dtype, array.shape
+        self.location: Location = location
 
-    def copy_all(self, target: np.ndarray) -> None:
-        target[...] = self._array
-
-    def copy_spans(self, starts: np.ndarray, lengths: np.ndarray, target: np.ndarray) -> None:
-        copy_spans(self._array, starts, target, offsets_of(lengths)[:-1], lengths)
+    def read(self, starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self._array, starts
 
 
+@dataclass(frozen=True)
+class _Converted:
+    """Another store's values in a wider dtype."""
+
+    store: Store
+    dtype: np.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.store.shape
+
+    @property
+    def location(self) -> Location:
+        return self.store.location
+
+    def read(self, starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        values, starts = Scattered([self.store], starts, lengths).collect()
+        return values.astype(self.dtype), starts
+
+
+@dataclass(eq=False)
 class Scattered:
-    """Spans of stores that agree in dtype and trailing shape.
+    """Row i is `lengths[i]` values at `addresses[i]`, in stores of one dtype and trailing shape.
 
-    Joining, choosing and cutting rows touch no values, so a rank of a sharded job can plan with
-    every example and `collect` only its own.
+    With one store, an address is simply a start in it. In a "fixed" or "object" column every row
+    is one value long.
     """
 
-    def __init__(self, stores: Sequence[Store], addresses: np.ndarray, lengths: np.ndarray) -> None:
-        self.stores, self.addresses, self.lengths = stores, addresses, lengths
+    stores: Sequence[Store]
+    addresses: np.ndarray
+    lengths: np.ndarray
+    kind: Kind = "sequence"
+    object_bytes: np.ndarray | None = None  # The size of each row of an "object" column.
 
     @classmethod
-    def of(cls, buffer: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> Scattered:
+    def of(
+        cls, buffer: np.ndarray, starts: np.ndarray, lengths: np.ndarray, kind: Kind = "sequence"
+    ) -> Scattered:
         """At least one span of an array."""
         first, last = starts.min(), (starts + lengths).max()
-        return cls([ArrayStore(buffer[first:last])], starts - first, lengths)
+        return cls([ArrayStore(buffer[first:last])], starts - first, lengths, kind)
 
     @classmethod
     def concatenate(cls, parts: Sequence[Scattered]) -> Scattered:
@@ -71,8 +109,14 @@ class Scattered:
             for old in np.flatnonzero(np.bincount(own)).tolist():
                 moves[old] = numbers.setdefault(part.stores[old], len(numbers)) - old
             addresses.append(part.addresses + (moves << _START_BITS).take(own))
-        lengths = np.concatenate([part.lengths for part in parts])
-        return cls(list(numbers), np.concatenate(addresses), lengths)
+        sizes = [part.object_bytes for part in parts if part.object_bytes is not None]
+        return cls(
+            list(numbers),
+            np.concatenate(addresses),
+            np.concatenate([part.lengths for part in parts]),
+            parts[0].kind,
+            np.concatenate(sizes) if sizes else None,
+        )
 
     @property
     def dtype(self) -> np.dtype:
@@ -86,33 +130,98 @@ class Scattered:
         return len(self.lengths)
 
     def __getitem__(self, index: Any) -> Scattered:
-        return Scattered(self.stores, self.addresses[index], self.lengths[index])
+        sizes = None if self.object_bytes is None else self.object_bytes[index]
+        return Scattered(self.stores, self.addresses[index], self.lengths[index], self.kind, sizes)
 
     def cut(self, skipped: np.ndarray, lengths: np.ndarray) -> Scattered:
-        return Scattered(self.stores, self.addresses + skipped, lengths)
+        """From each row, `lengths` values after the first `skipped`."""
+        return Scattered(self.stores, self.addresses + skipped, lengths, self.kind)
+
+    def astype(self, dtype: np.dtype) -> Scattered:
+        if dtype == self.dtype:
+            return self
+        return replace(self, stores=[_Converted(store, dtype) for store in self.stores])
+
+    def copy(self) -> Scattered:
+        """The same rows, keeping no other rows in memory. Deferred stores are not read."""
+        if not len(self):
+            return replace(self[np.zeros(0, np.intp)], stores=self.stores[:1])
+        in_memory = np.array([store.location == "memory" for store in self.stores])
+        rows = np.flatnonzero(in_memory[self.addresses >> _START_BITS])
+        moved = self
+        if len(rows):
+            buffer, starts = self[rows].collect()
+            addresses = self.addresses.copy()
+            addresses[rows] = starts + (len(self.stores) << _START_BITS)
+            moved = replace(self, stores=[*self.stores, ArrayStore(buffer)], addresses=addresses)
+        return Scattered.concatenate([moved])
 
     def collect(self) -> tuple[np.ndarray, np.ndarray]:
         """A new buffer with little else in it than these rows, and their starts there."""
-        count, numbers = len(self.stores), self.addresses >> _START_BITS
-        rows = np.bincount(numbers, minlength=count)
-        used = np.bincount(numbers, self.lengths, count).astype(np.int64)
-        sizes = np.array([store.shape[0] for store in self.stores])
-        step = self.dtype.itemsize * prod(self.trailing)
-        whole = (sizes - 1.25 * used) * step < _SPAN_BYTES * rows
-        bases = offsets_of(np.where(whole, sizes, used))
-        buffer = _new_buffer((int(bases[-1]), *self.trailing), self.dtype)
-        starts = self.addresses + (bases[:-1] - (np.arange(count) << _START_BITS)).take(numbers)
+        whole = self._cheaper_whole()
+        if not whole.any():
+            offsets = offsets_of(self.lengths)
+            buffer = _new_buffer((int(offsets[-1]), *self.trailing), self.dtype)
+            self.copy_to(buffer, offsets[:-1])
+            return buffer, offsets[:-1]
+        # The stores that are copied whole come first, and then the rows of the others.
+        numbers = self.addresses >> _START_BITS
+        bases = offsets_of(np.array([store.shape[0] for store in self.stores]) * whole)
+        starts = (self.addresses & _START_MASK) + bases.take(numbers)
+        others = np.flatnonzero(~whole.take(numbers))
+        offsets = offsets_of(self.lengths[others]) + bases[-1]
+        starts[others] = offsets[:-1]
+        buffer = _new_buffer((int(offsets[-1]), *self.trailing), self.dtype)
         for number in np.flatnonzero(whole).tolist():
-            self.stores[number].copy_all(buffer[bases[number] : bases[number + 1]])
-        if len(partly := np.flatnonzero(~whole & (rows > 0))):
-            by_store = np.argsort(numbers.astype(np.min_scalar_type(count)), kind="stable")
-            firsts = offsets_of(rows)
-            for number in partly.tolist():
-                own = by_store[firsts[number] : firsts[number + 1]]
-                lengths, target = self.lengths[own], buffer[bases[number] : bases[number + 1]]
-                self.stores[number].copy_spans(self.addresses[own] & _START_MASK, lengths, target)
-                starts[own] = offsets_of(lengths)[:-1] + bases[number]
+            target = buffer[bases[number] : bases[number + 1]]
+            values, (start,) = self.stores[number].read(bases[:1], np.array([len(target)]))
+            target[...] = values[start : start + len(target)]
+        self[others].copy_to(buffer, offsets[:-1])
         return buffer, starts
+
+    def _cheaper_whole(self) -> np.ndarray:
+        """For each store, whether copying all of it is quicker than picking out its rows."""
+        in_memory = np.array([store.location == "memory" for store in self.stores])
+        if not in_memory.any():
+            return in_memory
+        count, numbers = len(self.stores), self.addresses >> _START_BITS
+        sizes = np.array([store.shape[0] for store in self.stores])
+        unused = sizes - 1.25 * np.bincount(numbers, self.lengths, count)
+        unused_bytes = unused * self.dtype.itemsize * prod(self.trailing)
+        return in_memory & (unused_bytes < _SPAN_BYTES * np.bincount(numbers, minlength=count))
+
+    def copy_to(self, target: np.ndarray, target_starts: np.ndarray) -> None:
+        """Reads each row into `target`, at its place in `target_starts`."""
+
+        def copy(store: Store, rows: np.ndarray | slice) -> None:
+            lengths = self.lengths[rows]
+            values, starts = store.read(self.addresses[rows] & _START_MASK, lengths)
+            copy_spans(values, starts, target, target_starts[rows], lengths)
+
+        stores, rows = self._rows_by_store()
+        if sum(store.location == "remote" for store in stores) < 2:
+            for store, own in zip(stores, rows, strict=True):
+                copy(store, own)
+            return
+        from concurrent.futures import ThreadPoolExecutor
+
+        # Each read mostly waits for the network, so they all wait at the same time.
+        with ThreadPoolExecutor(_REMOTE_THREADS, "pipeline") as pool:
+            list(pool.map(copy, stores, rows))
+
+    def _rows_by_store(self) -> tuple[list[Store], list[Any]]:
+        """The stores that hold any of the rows, and the indices of the rows in each."""
+        if len(self.stores) == 1 and len(self):
+            return [self.stores[0]], [slice(None)]
+        numbers = (self.addresses >> _START_BITS).astype(np.min_scalar_type(len(self.stores)))
+        counts, order = np.bincount(numbers), np.argsort(numbers, kind="stable")
+        used, firsts = np.flatnonzero(counts).tolist(), offsets_of(counts).tolist()
+        return [self.stores[n] for n in used], [order[firsts[n] : firsts[n + 1]] for n in used]
+
+
+def is_deferred(column: object) -> bool:
+    """Whether the column has values that are not in memory."""
+    return isinstance(column, Scattered) and any(s.location != "memory" for s in column.stores)
 
 
 def _new_buffer(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -121,6 +230,6 @@ def _new_buffer(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         return np.empty(shape, dtype)
     # Windows of ever-changing sizes would leave holes in malloc's heaps, and memory would creep up.
     pages = mmap.mmap(-1, size + -size % _HUGE_PAGE, access=mmap.ACCESS_COPY)
-    with suppress(AttributeError, OSError):  # Only Linux has them, and not every kernel.
+    with suppress(AttributeError, OSError):  # Only Linux has huge pages, and not every kernel.
         pages.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(pages, dtype, prod(shape)).reshape(shape)

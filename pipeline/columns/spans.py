@@ -23,6 +23,29 @@ def span_indices(starts: np.ndarray | int, lengths: np.ndarray) -> np.ndarray:
     return indices
 
 
+def merged_spans(
+    starts: np.ndarray, stops: np.ndarray, gap: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Joins the spans that overlap or lie at most `gap` apart, so that one read serves them all.
+
+    Returns the starts and stops of the joined spans, rising, and which one holds each given span.
+    """
+    order = np.argsort(starts, kind="stable")
+    starts, reached = starts[order], np.maximum.accumulate(stops[order])
+    opens, closes = np.ones((2, len(order)), bool)
+    opens[1:] = closes[:-1] = starts[1:] > reached[:-1] + gap
+    which = np.empty(len(order), np.int64)
+    which[order] = np.cumsum(opens) - 1
+    return starts[opens], reached[closes], which
+
+
+def are_end_to_end(starts: np.ndarray, lengths: np.ndarray) -> bool:
+    """Whether each span begins where the one before it ends. There must be at least one."""
+    if starts[-1] - starts[0] != lengths[:-1].sum():  # This spares most calls the full comparison.
+        return False
+    return np.array_equal(starts[1:], starts[:-1] + lengths[:-1])
+
+
 def copy_spans(
     source: np.ndarray,
     source_starts: np.ndarray,
@@ -35,7 +58,9 @@ def copy_spans(
     if total == 0 or source.size == 0:
         return
     step = source.nbytes // len(source)
-    if total * step >= _LONG_SPAN * len(lengths) or len(lengths) <= 16:
+    if are_end_to_end(source_starts, lengths) and are_end_to_end(target_starts, lengths):
+        target[target_starts[0] :][:total] = source[source_starts[0] :][:total]
+    elif total * step >= _LONG_SPAN * len(lengths) or len(lengths) <= 16:
         spans = zip(source_starts.tolist(), target_starts.tolist(), lengths.tolist(), strict=True)
         for start, to, length in spans:
             target[to : to + length] = source[start : start + length]

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.columns import Bytes, Ragged
+from pipeline.columns import Bytes
 from pipeline.columns.hashing import scramble
-from pipeline.columns.joining import collected, holder_of, interleaved, join_columns
+from pipeline.columns.joining import holder_of, interleaved, join_columns
 from pipeline.columns.misfits import (
     MISFITS,
     no_misfits,
@@ -18,14 +18,16 @@ from pipeline.columns.misfits import (
     rows_with,
     with_true_values,
 )
-from pipeline.columns.scattered import Scattered
+from pipeline.columns.scattered import Scattered, is_deferred
 from pipeline.columns.values import (
+    RAGGED_TYPES,
     Column,
     Kind,
     LazyColumn,
     Spec,
     bytes_per_row,
     bytes_per_value,
+    collected,
     kind_of,
     spec_of,
 )
@@ -73,11 +75,14 @@ class Table(ABC):
 
     @abstractmethod
     def settled(self) -> Table:
-        """The same table with `Scattered` values collected: cheaper once than piece by piece."""
+        """The same table with the values that lie in several buffers collected into one.
+
+        That is cheaper once than piece by piece. Values that are not in memory are not read.
+        """
 
     @abstractmethod
     def compacted(self) -> Table:
-        """A copy, for a few rows of many, which a window would otherwise keep in memory whole."""
+        """A copy that keeps no other rows in memory. Values that are not in memory are not read."""
 
     def without_rest_of(self, size: int) -> Table:
         """This table, compacted if it is a small part of the `size` bytes that it was cut from."""
@@ -119,8 +124,15 @@ class Columns(Table):
         return column if misfits is None else with_true_values(name, column, misfits)
 
     def _stored(self, name: str) -> Column:
-        table = self.settled() if isinstance(self._columns[name], Scattered) else self
-        return table.lazy(name)
+        return collected(self.settled_column(name))
+
+    def settled_column(self, name: str) -> LazyColumn:
+        """The column as it is stored. It is `Scattered` only if its values are not in memory."""
+        return (self.settled() if _can_settle(self._columns[name]) else self).lazy(name)
+
+    @property
+    def stored_names(self) -> list[str]:
+        return list(self._columns)
 
     @property
     def stored(self) -> dict[str, Column]:
@@ -145,14 +157,14 @@ class Columns(Table):
         return self._chosen(self._columns[name])
 
     def settled(self) -> Columns:
-        if not any(isinstance(column, Scattered) for column in self._columns.values()):
+        if not any(map(_can_settle, self._columns.values())):
             return self
         if self._settled is None:
-            self._settled = Columns(_merged([self], lambda _, own: collected(own[0])), self.keys)
+            self._settled = Columns(_merged([self], _settled_column), self.keys)
         return self._settled
 
     def compacted(self) -> Columns:
-        columns = {name: column.copy() for name, column in self.stored.items()}
+        columns = {name: self.settled_column(name).copy() for name in self._columns}
         return Columns(columns, self.keys.copy())
 
     def _chosen(self, column: Any) -> Any:
@@ -177,11 +189,11 @@ class Columns(Table):
     def lengths(self, name: str) -> np.ndarray:
         """The length of each row of a sequence column, or of an array of [rows, length, ...]."""
         column = self._columns[name]
-        if isinstance(column, Ragged | Scattered):
+        if not isinstance(column, np.ndarray) and kind_of(column) in RAGGED_TYPES:
             return self._chosen(column.lengths)
-        if column.ndim < 2:
+        if not (shape := spec_of(column).shape):
             raise DataError(f"column {name!r} holds single values, so it has no length")
-        return np.full(len(self), column.shape[1])
+        return np.full(len(self), shape[0])
 
     def with_columns(
         self, changes: Mapping[str, LazyColumn], keys: np.ndarray | None = None
@@ -231,7 +243,7 @@ class Columns(Table):
     def row_bytes(self) -> np.ndarray:
         sizes = np.zeros(len(self), np.int64)
         for column in self._visible.values():
-            if isinstance(column, Ragged | Scattered):
+            if not isinstance(column, np.ndarray) and kind_of(column) != "object":
                 sizes += self._chosen(column.lengths) * bytes_per_value(column)
             else:
                 size = bytes_per_row(column)
@@ -243,10 +255,7 @@ class Columns(Table):
 
     def owned(self) -> Columns:
         """A copy that a user may keep and change without touching any buffer of ours."""
-        columns = {
-            name: column if isinstance(column, Bytes) else column.copy()
-            for name, column in self.stored.items()
-        }
+        columns = {name: _owned_column(self.settled_column(name)) for name in self._columns}
         return Columns(columns, self.keys)
 
     def rows(self) -> Iterator[dict[str, Any]]:
@@ -259,6 +268,20 @@ class Columns(Table):
             for row, entry in zip(rows, misfits, strict=True):
                 row.update(entry or ())
         return iter(rows)
+
+
+def _can_settle(column: LazyColumn) -> bool:
+    return isinstance(column, Scattered) and not is_deferred(column)
+
+
+def _settled_column(name: str, parts: list[LazyColumn]) -> LazyColumn:
+    return collected(parts[0]) if _can_settle(parts[0]) else parts[0]
+
+
+def _owned_column(column: LazyColumn) -> Column:
+    if isinstance(column, Scattered):
+        return collected(column)
+    return column if isinstance(column, Bytes) else column.copy()
 
 
 def _merged(

@@ -2,18 +2,19 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from math import prod
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 
 from pipeline.columns import Bytes, Ragged, Text
-from pipeline.columns.scattered import Scattered
+from pipeline.columns.scattered import ArrayStore, Scattered, Store
+from pipeline.columns.scattered import Kind as Kind
 from pipeline.errors import DataError
 
 Column = np.ndarray | Ragged
-LazyColumn = Column | Scattered  # Only a table holds `Scattered` sequences; it hands out `Ragged`.
-Kind = Literal["text", "bytes", "sequence", "fixed", "object"]
+LazyColumn = Column | Scattered  # Tables hold these. Users only ever get a `Column`.
 
+RAGGED_TYPES: dict[str, type[Ragged]] = {"sequence": Ragged, "text": Text, "bytes": Bytes}
 _OBJECT_BYTES = 256  # A nominal size: measuring Python objects costs more than it is worth.
 
 
@@ -25,16 +26,47 @@ class Spec(NamedTuple):
 
 
 def kind_of(column: LazyColumn) -> Kind:
+    if isinstance(column, Scattered):
+        return column.kind
     if isinstance(column, Bytes):
         return "text" if isinstance(column, Text) else "bytes"
-    if isinstance(column, Ragged | Scattered):
+    if isinstance(column, Ragged):
         return "sequence"
     return "object" if column.dtype.hasobject else "fixed"
 
 
+def collected(column: LazyColumn) -> Column:
+    """The column with its values in memory. Those of a `Scattered` one go into a new buffer."""
+    if not isinstance(column, Scattered):
+        return column
+    buffer, starts = column.collect()
+    if column.kind in RAGGED_TYPES:
+        return RAGGED_TYPES[column.kind].from_spans(buffer, starts, column.lengths)
+    return buffer if np.array_equal(starts, np.arange(len(buffer))) else buffer[starts]
+
+
+def scattered(column: LazyColumn) -> Scattered:
+    """Any column with at least one row, as addresses in stores."""
+    if isinstance(column, Scattered):
+        return column
+    if isinstance(column, Ragged):
+        return Scattered.of(column.buffer, column.starts, column.lengths, kind_of(column))
+    sizes = np.broadcast_to(bytes_per_row(column), len(column))
+    return one_value_a_row(ArrayStore(np.ascontiguousarray(column)), sizes)
+
+
+def one_value_a_row(store: Store, object_bytes: np.ndarray | None = None) -> Scattered:
+    """The "fixed" or "object" column whose rows are the store's values."""
+    addresses, lengths = np.arange(store.shape[0]), np.ones(store.shape[0], np.int64)
+    if not store.dtype.hasobject:
+        return Scattered([store], addresses, lengths, "fixed")
+    sizes = lengths * _OBJECT_BYTES if object_bytes is None else object_bytes
+    return Scattered([store], addresses, lengths, "object", sizes)
+
+
 def spec_of(column: LazyColumn) -> Spec:
     if isinstance(column, Scattered):
-        return Spec(column.dtype, (None, *column.trailing))
+        column = collected(column[:0])
     if isinstance(column, Bytes):
         return Spec(str if isinstance(column, Text) else bytes, ())
     if isinstance(column, Ragged):
@@ -79,8 +111,10 @@ def bytes_per_value(column: Ragged | Scattered) -> np.ndarray | int:
     return column.dtype.itemsize * prod(column.trailing)
 
 
-def bytes_per_row(column: Column) -> np.ndarray | int:
-    if isinstance(column, Ragged):
+def bytes_per_row(column: LazyColumn) -> np.ndarray | int:
+    if isinstance(column, Scattered) and column.object_bytes is not None:
+        return column.object_bytes
+    if isinstance(column, Ragged | Scattered):
         return column.lengths * bytes_per_value(column)
     if not column.dtype.hasobject:
         return column.itemsize * prod(column.shape[1:])
@@ -94,8 +128,14 @@ def object_column(values: Iterable[Any]) -> np.ndarray:
     return np.fromiter(values, object)
 
 
-def as_sequences(column: Column) -> Ragged:
+@overload
+def as_sequences(column: Column) -> Ragged: ...
+@overload
+def as_sequences(column: Scattered) -> Ragged | Scattered: ...
+def as_sequences(column: LazyColumn) -> Ragged | Scattered:
     """Sequences as they are; an array of [rows, length, ...] as rows of one length."""
+    if kind_of(column) not in RAGGED_TYPES:
+        column = collected(column)
     if not isinstance(column, np.ndarray):
         return column
     rows, length, *trailing = column.shape

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipeline.columns.scattered import ArrayStore
+from pipeline.columns.scattered import Location
+from pipeline.columns.spans import copy_spans, offsets_of
 from pipeline.columns.values import object_column
 from pipeline.snapshot.format.objects import pack_objects, raw_bytes, unpack_objects
 
@@ -57,9 +58,7 @@ def _byte_planes(integers: np.ndarray) -> tuple[int, list[memoryview]]:
 def decode_array(dtype: np.dtype, vector: Vector) -> np.ndarray:
     """The blocks end to end, in a new, writable array."""
     if is_narrowed(dtype):
-        planes = Planes(dtype, vector)
-        planes.copy_all(values := np.empty(planes.shape, dtype))
-        return values
+        return Planes(dtype, vector).decoded()
     if dtype.hasobject:
         objects = chain.from_iterable(map(unpack_objects, vector.planes[0]))
         return object_column(objects).astype(dtype, copy=False)
@@ -67,7 +66,9 @@ def decode_array(dtype: np.dtype, vector: Vector) -> np.ndarray:
 
 
 class Planes:
-    """The integers of some blocks, left in their planes until asked for. It is a `Store`."""
+    """A `Store` of integers that stay in their byte planes, at half the size, until asked for."""
+
+    location: Location = "memory"
 
     def __init__(self, dtype: np.dtype, vector: Vector) -> None:
         joined = b"".join(chain.from_iterable(vector.planes))
@@ -76,22 +77,30 @@ class Planes:
         self._sizes = list(map(len, vector.planes[0]))
         self.dtype, self.shape = dtype, self._planes.shape[1:]
 
-    def copy_all(self, target: np.ndarray) -> None:
-        target[...] = _whole_numbers(self._planes)
+    def decoded(self) -> np.ndarray:
+        values = _whole_numbers(self._planes).astype(self.dtype)
         if self._bases is not None:
-            target += np.repeat(self._bases, self._sizes)
+            values += np.repeat(self._bases, self._sizes)
+        return values
 
-    def copy_spans(self, starts: np.ndarray, lengths: np.ndarray, target: np.ndarray) -> None:
-        width, size = self._planes.shape
-        in_each_plane = (starts + size * np.arange(width)[:, None]).ravel()
-        picked = np.empty((width, len(target)), np.uint8)
-        ArrayStore(self._planes.ravel()).copy_spans(
-            in_each_plane, np.tile(lengths, width), picked.ravel()
+    def read(self, starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        (width, size), offsets = self._planes.shape, offsets_of(lengths)
+        if 2 * offsets[-1] >= size:
+            return self.decoded(), starts
+        picked = np.empty((width, offsets[-1]), np.uint8)
+        planes = np.arange(width)[:, None]
+        copy_spans(
+            self._planes.ravel(),
+            (starts + size * planes).ravel(),
+            picked.ravel(),
+            (offsets[:-1] + offsets[-1] * planes).ravel(),
+            np.tile(lengths, width),
         )
-        target[...] = _whole_numbers(picked)
+        values = _whole_numbers(picked).astype(self.dtype)
         if self._bases is not None:
             blocks = np.searchsorted(np.cumsum(self._sizes[:-1]), starts, "right")
-            target += np.repeat(self._bases[blocks], lengths)
+            values += np.repeat(self._bases[blocks], lengths)
+        return values, offsets[:-1]
 
 
 def _whole_numbers(planes: np.ndarray) -> np.ndarray:
