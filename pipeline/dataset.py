@@ -12,24 +12,22 @@ import numpy as np
 
 from pipeline.columns.values import Spec
 from pipeline.engine.checks import by_column, optional_whole, whole
-from pipeline.engine.iterator import (
-    DatasetIterator,
-    ReadAhead,
-    gathered_blocks,
-    handed_over,
-)
-from pipeline.engine.stage import Stage
+from pipeline.engine.stage import Request, Stage, outputs_of, slice_of
 from pipeline.engine.threads import Workers
+from pipeline.iteration.iterator import DatasetIterator
+from pipeline.iteration.outputs import ReadAhead, gathered_blocks, handed_over
+from pipeline.planner.planner import plan
 from pipeline.sources.files.finding import PathLike
-from pipeline.stages.order.cut import Cut, Skip, Take
+from pipeline.stages.order.cut import Skip, Take
 from pipeline.stages.order.enumerate import Enumerate
 from pipeline.stages.order.repeat import Repeat
-from pipeline.stages.order.shuffle import Reshuffle, Shuffle
+from pipeline.stages.order.shuffle import Shuffle
 from pipeline.stages.rowwise.base import Rename, Select
 from pipeline.stages.rowwise.functions import Filter, Map, MapBlocks
 from pipeline.stages.shape.batch import Batch
 from pipeline.stages.shape.bucket import Bucket
 from pipeline.stages.shape.pack import Pack
+from pipeline.stages.shard.base import Shard
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -46,6 +44,9 @@ class Dataset:
     def _then(self, stage: Stage) -> Dataset:
         return Dataset(stage, self._ahead)
 
+    def _planned(self, workers: Workers | None = None) -> Stage:
+        return plan(self._stage.refreshed(), workers)
+
     # Reading.
 
     def __iter__(self) -> DatasetIterator:
@@ -54,40 +55,44 @@ class Dataset:
     def blocks(self) -> Iterator[dict[str, Any]]:
         """The columns of some thousands of examples at a time; after batching, each batch."""
         with Workers(self._ahead.threads) as workers:
-            for block in gathered_blocks(self._stage.refreshed(), workers, self._ahead):
+            stage = self._planned(workers)
+            for block in gathered_blocks(stage, Request(workers), self._ahead):
                 table = block.table.gather()
-                if self._stage.level == "batches":
-                    yield from self._stage.outputs(table)
+                if stage.facts.level == "batches":
+                    yield from outputs_of(stage, table)
                 elif len(table):
                     yield table.columns
 
     @property
     def spec(self) -> dict[str, Spec]:
         """Each column's `dtype` and `shape` in one output, with None for a size that varies."""
-        return self._stage.present(self._stage.refreshed().spec())
+        with Workers(self._ahead.threads) as workers:
+            spec = self._planned(workers).spec()
+        return present(spec) if (present := self._stage.facts.present) else spec
 
     def __len__(self) -> int:
-        length = self._stage.refreshed().length
+        length = self._planned().length
         if length is None:
-            reason = "is endless" if self._stage.endless else "has no known length until it is read"
+            endless = self._stage.facts.endless
+            reason = "is endless" if endless else "has no known length until it is read"
             raise TypeError(f"this dataset {reason}")
         return length
 
     def __getitem__(self, index: int) -> Any:
         """One output of a snapshot or of arrays, also after `select`, `rename` or `batch`."""
-        stage, index = self._stage.refreshed(), whole("the index", index, None)
+        stage, index = self._planned(), whole("the index", index, None)
         if (length := stage.length) is not None:
             if not -length <= index < length:
                 raise IndexError(f"index {index} is outside a dataset of {length}")
-            if (table := stage.slice(index % length, index % length + 1)) is not None:
-                return next(stage.outputs(handed_over(table)))
+            if (table := slice_of(stage, index % length, index % length + 1)) is not None:
+                return outputs_of(stage, handed_over(table))[0]
         raise TypeError("this dataset can only be read in order; index read_snapshot() instead")
 
     def __bool__(self) -> bool:
         return True
 
     def __repr__(self) -> str:
-        return "\n  .".join(self._stage.recipe())
+        return "\n  .".join(map(repr, self._stage.lineage()))
 
     def to_torch(self) -> Any:
         """An `IterableDataset` of tensors, for `DataLoader(..., batch_size=None)`."""
@@ -116,7 +121,7 @@ class Dataset:
         self, fn: Function, *, seed: int | None = None, threads: int | None = None
     ) -> Dataset:
         """As `map`, on the columns of many rows at once. `fn` must treat rows independently."""
-        stage = Map if self._stage.level == "batches" else MapBlocks
+        stage = Map if self._stage.facts.level == "batches" else MapBlocks
         return self._then(stage(self._stage, fn, *_call_options(seed, threads)))
 
     def filter(
@@ -211,19 +216,11 @@ class Dataset:
 
     def take(self, count: int) -> Dataset:
         """The first `count` outputs. Of a finite dataset, the same ones in every pass."""
-        return self._cut(Take(self._stage, whole("count", count, 0)))
+        return self._then(Take(self._stage, whole("count", count, 0)))
 
     def skip(self, count: int) -> Dataset:
         """All but the first `count` outputs: exactly those that `take(count)` leaves out."""
-        return self._cut(Skip(self._stage, whole("count", count, 0)))
-
-    def _cut(self, stage: Cut) -> Dataset:
-        shuffles = [each for each in stage.lineage() if isinstance(each, Shuffle)]
-        # After dealing, ranks must stay in step, and their windows would differ.
-        dealt = any(each.name == "shard" and each.level != "examples" for each in stage.lineage())
-        if shuffles and stage.splits and not dealt:
-            return self._then(Reshuffle(stage, shuffles[-1].seed, shuffles[-1].buffer_size))
-        return self._then(stage)
+        return self._then(Skip(self._stage, whole("count", count, 0)))
 
     def shard(self, num_shards: int, index: int, *, drop_remainder: bool = False) -> Dataset:
         """Part `index` of `num_shards` disjoint ones.
@@ -232,12 +229,10 @@ class Dataset:
         part takes the same steps with the same shapes, and the last round is filled with batches
         of padding, or dropped. State saved then resumes on any number of shards.
         """
-        from pipeline.stages.shard.dealing import shard_of
-
         count, index = whole("num_shards", num_shards), whole("index", index, 0)
         if index >= count:
             raise ValueError(f"shard: index must be below num_shards ({count}), not {index}")
-        return self._then(shard_of(self._stage, count, index, bool(drop_remainder)))
+        return self._then(Shard(self._stage, count, index, bool(drop_remainder)))
 
     def snapshot(
         self,
@@ -289,13 +284,13 @@ class Dataset:
         from pipeline.snapshot.stage import build_snapshots
 
         with Workers(self._ahead.threads) as workers:
-            build_snapshots(self._stage.refreshed(), workers, executor, progress)
+            build_snapshots(self._planned(workers), workers, executor, progress)
         return self
 
     def prefetch(self, buffer_size: int | None = None, *, threads: int | None = None) -> Dataset:
         """Sets, for the whole recipe, how far and with how many threads it works ahead.
 
-        By default it keeps 32 MiB ready and uses the process's CPUs, up to 3. `buffer_size` counts
+        By default it keeps 32 MiB ready and uses the process's CPUs, up to 4. `buffer_size` counts
         outputs. With `threads=0`, all work happens in the caller's thread, when it asks.
         """
         given = {

@@ -118,7 +118,7 @@ def _read(args: argparse.Namespace, columns: list[str] | None) -> Dataset:
 def chosen_examples(args: argparse.Namespace) -> Dataset:
     """The files' columns of text and of ids."""
     examples = _read(args, args.columns)
-    kinds = examples._stage.kinds or {}
+    kinds = examples._stage.facts.kinds or {}
     usable = [name for name, kind in kinds.items() if kind in ("text", "sequence")]
     names = args.columns or (["text"] if "text" in usable else usable)
     if names and not args.columns and len(names) < len(kinds):

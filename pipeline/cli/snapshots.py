@@ -15,13 +15,13 @@ from pipeline.cli.files import positive
 from pipeline.cli.inputs import add_input_arguments, tokenized_dataset
 from pipeline.cli.terminal import listed, note, print_fields, printable
 from pipeline.dataset import Dataset
-from pipeline.engine.stage import filtered_counts
+from pipeline.engine.block import filtered_counts
+from pipeline.engine.progress import Progress
 from pipeline.engine.threads import Workers
 from pipeline.errors import DataError
 from pipeline.snapshot.format.manifest import FORMAT_VERSION, Manifest
 from pipeline.snapshot.format.objects import described_dtype
 from pipeline.snapshot.options import pinned_prefix
-from pipeline.snapshot.progress import Progress
 from pipeline.snapshot.stage import build_snapshots
 from pipeline.snapshot.store.catalog import current, stores_at
 from pipeline.snapshot.store.store import Store, latest_in
@@ -77,7 +77,7 @@ def build(args: argparse.Namespace) -> None:
     elif options or not recipe:
         raise ValueError("say where the snapshot goes, with --output")
     with Workers() as workers, _pool(args.processes, dataset) as executor:
-        for stored in build_snapshots(dataset._stage.refreshed(), workers, executor, True):
+        for stored in build_snapshots(dataset._planned(workers), workers, executor, True):
             print_fields(_summary(stored.store, stored.manifest))
 
 

@@ -73,6 +73,12 @@ def add_counts(*parts: Counts) -> Counts:
     return total
 
 
+def filtered_counts(counts: Counts) -> dict[str, int]:
+    """The counts of filtered examples, by reason."""
+    parts = ((key.partition("/"), count) for key, count in counts.items())
+    return {reason: count for (group, _, reason), count in parts if group == "filtered" and count}
+
+
 def split_blocks(
     blocks: Iterable[Block], max_bytes: int = BLOCK_BYTES, max_rows: int = 16_384
 ) -> Iterator[Block]:

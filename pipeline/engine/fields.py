@@ -4,6 +4,9 @@ from dataclasses import Field, fields
 from types import MappingProxyType
 from typing import Any
 
+# Field metadata for what cannot change the output, such as a number of threads.
+SETTING = MappingProxyType({"setting": True})
+
 # Field metadata for an option that came after a release. At its default, which must give what that
 # release gave, it does not count, so that saved state and snapshots stay valid.
 ADDED = MappingProxyType({"added": True})

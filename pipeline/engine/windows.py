@@ -22,7 +22,7 @@ class WindowReader:
     ) -> None:
         self.position: Position = position or START  # Before the first row not consumed.
         self._cursor = stage.open(request, self.position)
-        self._across_passes, self._gets_windows = across_passes, stage.makes_windows
+        self._across_passes, self._gets_windows = across_passes, stage.facts.makes_windows
         self._held: deque[tuple[Block, np.ndarray]] = deque()
         self._rows = self._bytes = 0
         self.exhausted = False

@@ -13,6 +13,7 @@ from pipeline.columns.spans import offsets_of, span_indices
 from pipeline.columns.table import Columns, Table
 from pipeline.columns.values import Spec, as_sequences, object_column
 from pipeline.engine.block import NO_COUNTS, Block, Counts, Cursor, Step, split_blocks
+from pipeline.engine.facts import Facts
 from pipeline.lingvo.nested import NestedMap
 from pipeline.lingvo.operators import join_texts
 from pipeline.lingvo.pairs import SIDES
@@ -40,8 +41,8 @@ class Fields(RowWise):
     def parameters(self) -> dict[str, Any]:
         return {**super().parameters(), "floats": self.floats.name}
 
-    def present(self, row: dict[str, Any]) -> NestedMap:
-        return NestedMap.from_flat(row)
+    def describe(self) -> Facts:
+        return self.upstream.facts.row_wise(present=NestedMap.from_flat)
 
     def spec(self) -> dict[str, Spec]:
         height = self.heights[0] if self.heights[0] == self.heights[1] else None

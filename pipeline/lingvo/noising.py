@@ -8,7 +8,7 @@ from pipeline.columns import Ragged
 from pipeline.columns.table import Columns
 from pipeline.columns.values import as_sequences
 from pipeline.engine.block import NO_COUNTS, Counts
-from pipeline.engine.stage import Kinds
+from pipeline.engine.facts import Facts
 from pipeline.lingvo.noise import Denoise, Mass, shift_right
 from pipeline.stages.rowwise.base import RowWise
 from pipeline.tokenizers.rows import replace_rows
@@ -18,6 +18,11 @@ from pipeline.tokenizers.rows import replace_rows
 class _Noising(RowWise):
     sources: tuple[int, ...]
     seed: int
+
+    def adding(self, *sequences: str) -> Facts:
+        given = self.upstream.facts
+        kinds = given.kinds and {**given.kinds, **dict.fromkeys(sequences, "sequence")}
+        return given.row_wise(kinds=kinds, varies_by_pass=True)
 
     def chosen(self, table: Columns) -> tuple[np.ndarray, Ragged, np.ndarray]:
         """The rows that come from `sources`, their source sides and their seeds."""
@@ -35,10 +40,8 @@ class MaskPairs(_Noising):
     sos_id: int  # Of the masked pairs, which have the source's tokenizer on both sides.
     other_sos_id: int
 
-    @property
-    def kinds(self) -> Kinds | None:
-        kinds = self.upstream.kinds
-        return kinds and {**kinds, "tgt_ids": "sequence", "tgt_weights": "sequence"}
+    def describe(self) -> Facts:
+        return self.adding("tgt_ids", "tgt_weights")
 
     def apply(self, table: Columns) -> tuple[Columns, Counts]:
         rows, ids, seeds = self.chosen(table)
@@ -61,10 +64,8 @@ class DenoisePairs(_Noising):
     eos_id: int | None
     keeps_clean: bool
 
-    @property
-    def kinds(self) -> Kinds | None:
-        kinds = self.upstream.kinds
-        return {**kinds, "clean": "sequence"} if kinds and self.keeps_clean else kinds
+    def describe(self) -> Facts:
+        return self.adding("clean") if self.keeps_clean else self.adding()
 
     def apply(self, table: Columns) -> tuple[Columns, Counts]:
         rows, ids, seeds = self.chosen(table)

@@ -33,9 +33,7 @@ class PackByFactor(Batching):
 
     def steps(self, request: Request, state: Any) -> Steps:
         position, since_flush = state or (START, 0)
-        with WindowReader(
-            self.upstream, request.in_order(), position, across_passes=True
-        ) as reader:
+        with WindowReader(self.upstream, request, position, across_passes=True) as reader:
             while reader.more():
                 sizes = self._group_sizes(reader, since_flush)
                 window = reader.take(int(sizes.sum()))

@@ -14,7 +14,8 @@ from pipeline.columns import Ragged
 from pipeline.columns.table import Columns
 from pipeline.columns.values import as_sequences
 from pipeline.engine.block import NO_COUNTS, Counts, Cursor
-from pipeline.engine.stage import SETTING, Kinds
+from pipeline.engine.facts import Facts, Kinds
+from pipeline.engine.fields import SETTING
 from pipeline.stages.rowwise.base import RowWise
 from pipeline.tokenizers.base import Tokenizer
 
@@ -41,11 +42,13 @@ class Arrange(_Light):
     columns: Mapping[str, str]
     constants: Mapping[str, int | float] = field(default_factory=dict)
 
-    @property
-    def kinds(self) -> Kinds | None:
-        kinds = self.upstream.kinds
+    def describe(self) -> Facts:
+        given = self.upstream.facts
+        if not given.kinds:
+            return given.row_wise()
         added: Kinds = dict.fromkeys(self.constants, "fixed")
-        return kinds and {**{new: kinds[old] for new, old in self.columns.items()}, **added}
+        kept = {new: given.kinds[old] for new, old in self.columns.items()}
+        return given.row_wise(kinds={**kept, **added})
 
     def apply(self, table: Columns) -> tuple[Columns, Counts]:
         old = table.columns
@@ -89,13 +92,8 @@ class FilterPairs(_Light):
     is_poor: Callable[[Any], Any] | None  # Of the column `score`.
     unscored: tuple[int, ...]  # Sources of one column, whose `score` means nothing.
 
-    @property
-    def keeps_rows(self) -> bool:
-        return False
-
-    @property
-    def length(self) -> int | None:
-        return None
+    def describe(self) -> Facts:
+        return self.upstream.facts.row_wise(keeps_rows=False)
 
     def apply(self, table: Columns) -> tuple[Columns, Counts]:
         faults = [("empty", table.lengths(name) == 0) for name in self.filled]

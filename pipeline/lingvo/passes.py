@@ -8,6 +8,7 @@ import numpy as np
 from pipeline.columns.hashing import scramble
 from pipeline.columns.table import Columns, salted
 from pipeline.engine.block import BLOCK_BYTES, Step, Steps
+from pipeline.engine.facts import Facts
 from pipeline.engine.stage import Request, Transform
 from pipeline.engine.windows import WindowReader
 
@@ -22,12 +23,14 @@ class Cycle(Transform):
     count: int | None
     seed: int | None
 
-    @property
-    def endless(self) -> bool:
-        return self.count is None
+    def describe(self) -> Facts:
+        shuffled = self.seed is not None
+        return self.upstream.facts.inherited(
+            endless=self.count is None, shuffled=shuffled, varies_by_pass=shuffled
+        )
 
     def steps(self, request: Request, state: Any) -> Steps:
-        with WindowReader(self.upstream, request.in_order(), None) as reader:
+        with WindowReader(self.upstream, request, None) as reader:
             one_pass = reader.take(reader.fill(2**63))
         table, done = one_pass.table.gather(), state or 0
         if not len(table):

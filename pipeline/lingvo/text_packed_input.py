@@ -121,7 +121,7 @@ class _Recipe:
             alike = {side: each for side, each in encoded.items() if each.append_eos == eos}
             stage = Tokenize(stage, alike, eos=eos)
         if p.is_masked(source):
-            same = {name: name for name in stage.kinds or ()}
+            same = {name: name for name in stage.facts.kinds or ()}
             stage = Arrange(stage, {**same, "tgt": "src"})
             widths = dict.fromkeys(SIDES, min(widths.values()))
             tokenizers = dict.fromkeys(SIDES, tokenizers["src"])
@@ -147,7 +147,7 @@ class _Recipe:
         return stage
 
     def _batched(self, pairs: Stage) -> Stage:
-        p, columns = self.p, pairs.kinds or {}
+        p, columns = self.p, pairs.facts.kinds or {}
         if not p.packing_factor:
             return Bucket(
                 pairs,

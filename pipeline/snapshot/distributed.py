@@ -7,6 +7,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from pipeline.engine.progress import Progress
 from pipeline.engine.stage import Stage
 from pipeline.engine.threads import Workers
 from pipeline.errors import DataError
@@ -15,7 +16,6 @@ from pipeline.snapshot.format.cutting import jobs_of, parts_of
 from pipeline.snapshot.format.manifest import Manifest
 from pipeline.snapshot.format.writing import ShardWriter
 from pipeline.snapshot.options import WriteOptions
-from pipeline.snapshot.progress import Progress
 from pipeline.snapshot.store.claims import new_id
 from pipeline.snapshot.store.store import Store, check_sizes
 
@@ -36,7 +36,7 @@ class _PartBuilder:
         stem, folder = f"{self.run}-{number:08x}-{new_id()}", self.store.shards_written
         with (
             Workers(0) as workers,
-            ShardWriter(folder, stem, self.stage.level, self.options) as writer,
+            ShardWriter(folder, stem, self.stage.facts.level, self.options) as writer,
             closing(jobs_of(self.stage, workers, parts_of(self.stage)[number])) as jobs,
         ):
             for _ in writer.write(jobs, workers):

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from pipeline.columns.table import Columns
 from pipeline.engine.block import Counts
+from pipeline.engine.progress import Progress
 from pipeline.engine.stage import Stage
 from pipeline.engine.threads import Workers
 from pipeline.errors import DataError
@@ -26,7 +27,6 @@ from pipeline.snapshot.format.cutting import jobs_of
 from pipeline.snapshot.format.manifest import Manifest
 from pipeline.snapshot.format.writing import ShardWriter
 from pipeline.snapshot.options import WriteOptions
-from pipeline.snapshot.progress import Progress
 from pipeline.snapshot.store.claims import Claim
 from pipeline.snapshot.store.store import Store
 from pipeline.sources.files.finding import File
@@ -114,7 +114,7 @@ class Session:
     ) -> Manifest:
         """Writes the snapshot at full speed, or waits for the process that is doing so."""
         started, title = time.monotonic(), f"snapshot {self.store.root.path!r}"
-        with Progress(title, self.upstream.length, self.upstream.level, show) as progress:
+        with Progress(title, self.upstream.length, self.upstream.facts.level, show) as progress:
             while not (manifest := self.finished()):
                 with self.store.claimed("build") as claim:
                     if claim and not self.finished():
@@ -150,7 +150,9 @@ class Session:
         self._publish(manifest, claim)
 
     def _writer(self, claim: Claim) -> ShardWriter:
-        return ShardWriter(self.store.shards_written, claim.run, self.upstream.level, self.options)
+        return ShardWriter(
+            self.store.shards_written, claim.run, self.upstream.facts.level, self.options
+        )
 
     def _write(self, writer: ShardWriter, workers: Workers) -> Generator[Rows, None, None]:
         self._look_at_inputs()

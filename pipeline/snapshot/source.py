@@ -14,7 +14,9 @@ from pipeline.columns.spans import offsets_of, span_indices
 from pipeline.columns.table import CHUNK, EMPTY, SALT, Columns, Table, join_tables, make_keys
 from pipeline.columns.values import Spec
 from pipeline.engine.block import BLOCK_BYTES, Counts, Step, Steps
-from pipeline.engine.stage import SETTING, Kinds, Level, Request
+from pipeline.engine.facts import Facts, Kinds, Layout, Level
+from pipeline.engine.fields import SETTING
+from pipeline.engine.stage import Request
 from pipeline.snapshot.format.manifest import Manifest
 from pipeline.snapshot.format.shards import ShardReader
 from pipeline.snapshot.options import ReadOptions, buffered
@@ -60,10 +62,9 @@ class Stored(Source):
             return None
         return {name: "object" if kind == "arrays" else kind for name, kind in kinds.items()}
 
-    @property
-    def stored_stages(self) -> list[str]:
-        """The names of the stages that made the rows."""
-        return self.manifest.about["stages"]
+    def describe(self) -> Facts:
+        layout = Layout(packed="pack" in self.manifest.about["stages"])
+        return super().describe()._replace(level=self.level, layout=layout, stored=True)
 
     def spec(self) -> dict[str, Spec]:
         spec = super().spec()
@@ -75,7 +76,7 @@ class Stored(Source):
     def parameters(self) -> dict[str, Any]:
         return {"fingerprint": self.store.fingerprint, "run": self.manifest.about["run"]}
 
-    def state_parameters(self, later: Any) -> dict[str, Any]:
+    def state_parameters(self) -> dict[str, Any]:
         return {"blocks": self.manifest.borders_digest, "schema": repr(self.manifest.schema)}
 
     def refreshed(self) -> Stored:

@@ -14,7 +14,9 @@ from pipeline.columns.table import EMPTY, SALT, Columns, Table, make_keys
 from pipeline.columns.values import Spec
 from pipeline.engine.block import START, Counts, Step, Steps, add_counts
 from pipeline.engine.checks import one_of
-from pipeline.engine.stage import SETTING, Request, Stage, Transform
+from pipeline.engine.facts import Facts
+from pipeline.engine.fields import SETTING
+from pipeline.engine.stage import Request, Stage, Transform, slice_of
 from pipeline.engine.threads import Workers
 from pipeline.snapshot.fingerprint.digest import Fingerprint
 from pipeline.snapshot.format.compression import compression_named
@@ -57,6 +59,12 @@ class Snapshot(Transform):
     # False while the recipe is being written, when its functions may be unfinished.
     is_fresh: bool = field(default=False, metadata=SETTING, repr=False)
 
+    def describe(self) -> Facts:
+        # Whatever lies above a snapshot runs as the first pass.
+        return self.upstream.facts.inherited(
+            varies_by_pass=False, filters_at_random=False, stored=True, input_order="any"
+        )
+
     @property
     def length(self) -> int | None:
         if (length := self.upstream.length) is not None or self.mode == "passthrough":
@@ -74,10 +82,12 @@ class Snapshot(Transform):
         return self.upstream.spec()
 
     def locate(self, key: np.ndarray) -> str:
-        return place_in(self.path, self.level, key)
+        return place_in(self.path, self.facts.level, key)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_session"}
+        return {
+            name: value for name, value in vars(self).items() if name not in ("_session", "facts")
+        }
 
     # Finding the snapshot.
 
@@ -129,11 +139,16 @@ class Snapshot(Transform):
         session.note_use()
         return Stored(session.store, manifest, self.reading)
 
+    def as_source(self, workers: Workers | None) -> Stage | None:
+        if self.mode == "passthrough":
+            return None
+        return self if workers is None else self.built(workers)
+
     # Reading.
 
     def slice(self, start: int, stop: int) -> Table | None:
         if self.mode == "passthrough":
-            return self.upstream.slice(start, stop)
+            return slice_of(self.upstream, start, stop)
         with Workers() as workers:
             return self.built(workers).rows_between(start, stop, as_source=False)
 
@@ -203,8 +218,8 @@ def add_snapshot(
     one_of("mode", mode, MODES)
     if not isinstance(snapshot_name, str):
         raise TypeError(f"snapshot_name must be a string, not {snapshot_name!r}")
-    if upstream.endless:
-        cause = next(stage for stage in upstream.lineage() if stage.endless)
+    if upstream.facts.endless:
+        cause = next(stage for stage in upstream.lineage() if stage.facts.endless)
         raise ValueError(
             f"snapshot: the dataset is endless, because of {cause.name}, so it could never be"
             " finished; call snapshot() before repeat(), or take() a number of outputs first"

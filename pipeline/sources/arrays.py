@@ -13,7 +13,7 @@ from pipeline.columns.spans import span_indices
 from pipeline.columns.table import PLACE, Columns, make_keys
 from pipeline.columns.values import Column, bytes_per_row, kind_of, spec_of
 from pipeline.engine.block import BLOCK_BYTES
-from pipeline.engine.stage import Kinds
+from pipeline.engine.facts import Kinds
 from pipeline.sources.base import Piece, SeekableSource, chunk_size
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from pipeline.columns.hashing import permutation, scramble
 from pipeline.columns.table import SALT, Columns
 from pipeline.engine.block import BLOCK_BYTES, NO_COUNTS, Counts, Step, Steps, add_counts
+from pipeline.engine.facts import Facts, Kinds
 from pipeline.engine.stage import Request, Stage
 
 _STRATA = 4096
@@ -69,6 +70,14 @@ class Source(Stage):
 
     @abstractmethod
     def locate(self, key: np.ndarray) -> str: ...
+
+    @property
+    def kinds(self) -> Kinds | None:
+        """The columns, if they are known without reading."""
+        return None
+
+    def describe(self) -> Facts:
+        return Facts(kinds=self.kinds, input_order="any", keys_in_order=True)
 
     @property
     def chunks(self) -> range:
@@ -139,6 +148,9 @@ class SeekableSource(Source):
 
 class SequentialSource(Source):
     """Its state is the number of chunks opened, and the pieces read from those still open."""
+
+    def describe(self) -> Facts:
+        return super().describe()._replace(streams=True)
 
     @abstractmethod
     def stream(self, request: Request, chunk: int) -> Generator[Parser, None, None]:

@@ -8,9 +8,9 @@ from typing import Any
 import transformers
 from torch.utils.data import DataLoader
 
-from pipeline.stages.shard.dealing import ShardBatches, shard_of
+from pipeline.planner.sharding import shard_counts
+from pipeline.stages.shard.base import Shard
 from pipeline.training.pytorch import TorchDataset, TorchIterator
-from pipeline.training.recipes import shard_counts
 
 _STATE_KEY = "pipeline"
 
@@ -54,8 +54,8 @@ class _SavePlace(transformers.TrainerCallback):
         passes = getattr(others.get("train_dataloader"), "dataset", None)
         if isinstance(passes, _Passes) and passes.iterator is not None:
             # Only rank 0 writes the file. Where the reading is divided, its state fits no other.
-            shards = [stage for stage in passes.stage.lineage() if stage.name == "shard"]
-            if all(isinstance(stage, ShardBatches) for stage in shards):
+            shards = [stage for stage in passes.stage.lineage() if isinstance(stage, Shard)]
+            if all(stage.facts.level == "batches" for stage in shards):
                 state.stateful_callbacks[_STATE_KEY] = passes.iterator.state_dict()
 
 
@@ -92,7 +92,7 @@ class Trainer(transformers.Trainer):
         return dataloader
 
     def _loader_of(self, dataset: Any) -> _Loader | None:
-        if not isinstance(dataset, TorchDataset) or dataset.stage.level != "batches":
+        if not isinstance(dataset, TorchDataset) or dataset.stage.facts.level != "batches":
             return None
         args, stage = self.args, dataset.stage
         if args.dataloader_num_workers:
@@ -103,7 +103,7 @@ class Trainer(transformers.Trainer):
         ranks = args.world_size // (self.get_tp_size() * self.get_cp_size() * self.get_sp_size())
         shards = set(shard_counts(stage))
         if not shards and 1 < ranks == args.world_size:
-            stage = shard_of(stage, ranks, args.process_index)
+            stage = Shard(stage, ranks, args.process_index)
         elif ranks not in (shards or {1}):
             raise ValueError(
                 f"the model has {ranks} data-parallel ranks, so the recipe must end with"

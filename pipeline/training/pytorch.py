@@ -11,10 +11,12 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from pipeline.engine.checks import whole
-from pipeline.engine.iterator import DatasetIterator, ReadAhead
 from pipeline.engine.stage import Stage
+from pipeline.iteration.iterator import DatasetIterator
+from pipeline.iteration.outputs import ReadAhead
+from pipeline.planner.planner import plan
+from pipeline.planner.sharding import shard_counts, without_shards
 from pipeline.tokenizers.threads import default_threads
-from pipeline.training.recipes import Epoch, shard_counts, share_of, without_shards
 
 _PIPED_BYTES = 512 << 10
 
@@ -32,15 +34,13 @@ class TorchDataset(IterableDataset):
 
     def __iter__(self) -> TorchIterator:
         stage, ahead, worker = self._stage_to_read(), self.ahead, get_worker_info()
-        if worker is not None and worker.num_workers > 1:
-            stage = share_of(stage, worker.num_workers, worker.id)
         if worker is not None and ahead.threads is None:
             threads = default_threads() // worker.num_workers
             ahead = ahead._replace(threads=threads if threads > 1 else 0)
         return TorchIterator(stage, ahead, int(self._epoch))
 
     def __len__(self) -> int:
-        length = self.stage.refreshed().length
+        length = plan(self.stage.refreshed()).length
         if length is None or self._may_be_dealt_again():
             raise TypeError("this dataset has no known length")
         return length
@@ -67,7 +67,7 @@ class TorchDataset(IterableDataset):
         dataset = getattr(loader, "dataset", None)
         if accelerate is None or getattr(dataset, "dataset", dataset) is not self:
             return self.stage
-        if self.stage.level == "batches" and (getattr(loader, "batch_size", None) or 1) > 1:
+        if self.stage.facts.level == "batches" and (getattr(loader, "batch_size", None) or 1) > 1:
             raise ValueError(
                 "this dataset is batched already. Give the DataLoader batch_size=None, or import"
                 " Trainer from pipeline.training.huggingface"
@@ -85,8 +85,9 @@ class TorchIterator:
 
     def _open(self, epoch: int) -> None:
         self.epoch = epoch
-        stage = Epoch(self._stage, epoch) if epoch else self._stage
-        self._outputs = DatasetIterator(stage, self._ahead)
+        worker = get_worker_info()
+        turn = (worker.num_workers, worker.id) if worker and worker.num_workers > 1 else None
+        self._outputs = DatasetIterator(self._stage, self._ahead, epoch, turn)
 
     def __iter__(self) -> TorchIterator:
         return self

@@ -12,10 +12,13 @@ import numpy as np
 import tensorflow as tf
 
 from pipeline.columns.values import Spec
-from pipeline.engine.iterator import DatasetIterator, ReadAhead
 from pipeline.engine.stage import Stage
+from pipeline.engine.threads import Workers
 from pipeline.errors import DataError
-from pipeline.training.recipes import shard_counts
+from pipeline.iteration.iterator import DatasetIterator
+from pipeline.iteration.outputs import ReadAhead
+from pipeline.planner.planner import plan
+from pipeline.planner.sharding import shard_counts
 
 _M_MMAP_THRESHOLD = -3  # From glibc's malloc.h.
 
@@ -24,7 +27,9 @@ def to_tensorflow(
     stage: Stage, ahead: ReadAhead, state: Mapping[str, Any] | None, with_state: bool
 ) -> tf.data.Dataset:
     stage = stage.refreshed()
-    spec = stage.present(stage.spec())
+    with Workers(ahead.threads) as workers:
+        planned = plan(stage, workers)
+    spec = (stage.facts.present or dict)(planned.spec())
     signature: Any = _signature(spec, "")
     if state is not None:  # A state that does not fit fails here, and not inside a graph.
         DatasetIterator(stage, ahead).load_state_dict(state)
@@ -41,12 +46,12 @@ def to_tensorflow(
     if with_state:
         signature = (signature, tf.TensorSpec((), tf.string))
     dataset = tf.data.Dataset.from_generator(outputs, output_signature=signature)
-    if stage.endless:
+    if stage.facts.endless:
         dataset = dataset.apply(
             tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY)
         )
-    elif stage.length is not None and state is None:
-        dataset = dataset.apply(tf.data.experimental.assert_cardinality(stage.length))
+    elif planned.length is not None and state is None:
+        dataset = dataset.apply(tf.data.experimental.assert_cardinality(planned.length))
     options = tf.data.Options()
     if shard_counts(stage):  # A distribution strategy would otherwise shard it a second time.
         options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF

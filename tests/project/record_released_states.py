@@ -47,7 +47,7 @@ def resumed(dataset, state, limit=None):
 
 
 def _record(name, recipe, dealt=None):
-    endless = recipe()._stage.endless
+    endless = recipe()._stage.facts.endless
     iterator, states, outputs = iter(recipe()), [], []
     for output in islice(iterator, 2 * STRETCH + 100 if endless else None):
         outputs.append(output)

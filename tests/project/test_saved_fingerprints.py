@@ -165,7 +165,7 @@ def portable_fingerprint(dataset, monkeypatch):
         def copy(self):
             return digest
 
-    stage = dataset.snapshot(INPUTS / "unwritten")._stage
+    stage = dataset.snapshot(INPUTS / "unwritten")._planned()
     for name, module in list(sys.modules.items()):
         if name.startswith("pipeline.snapshot.fingerprint") and hasattr(module, "xxh3_128"):
             monkeypatch.setattr(module, "xxh3_128", Recorder)

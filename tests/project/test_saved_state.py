@@ -16,7 +16,7 @@ from project import released_recipes
 from project.record_released_states import RANKS, STRETCH, examples_digest, outputs_digest, resumed
 
 import pipeline
-from pipeline.engine.state import STATE_VERSION
+from pipeline.iteration.state import STATE_VERSION
 
 TESTDATA = Path(__file__).parents[2] / "testdata"
 RELEASED = json.loads((released_recipes.RECORDED / "states.json").read_text())

@@ -13,7 +13,7 @@ import numpy as np
 from pipeline.columns import Bytes, Ragged
 from pipeline.columns.spans import offsets_of
 from pipeline.columns.values import Column, object_column
-from pipeline.engine.stage import Kinds
+from pipeline.engine.facts import Kinds
 from pipeline.records.proto.features import (
     LIST_NAMES,
     NO_LIST,

@@ -11,6 +11,7 @@ import numpy as np
 from pipeline.columns.table import Columns
 from pipeline.columns.values import Column
 from pipeline.engine.block import Block, Counts, Cursor, Step, Steps, merge_blocks, split_blocks
+from pipeline.engine.facts import Facts, Kinds
 from pipeline.engine.stage import Request
 from pipeline.errors import DataError
 from pipeline.records.proto.wire import Records
@@ -29,8 +30,12 @@ class Parsing(RowWise):
         """A row for every record, even for those that it complains of."""
 
     @property
-    def keeps_rows(self) -> bool:
-        return not self.skip_bad
+    @abstractmethod
+    def kinds(self) -> Kinds:
+        """The columns that `parse` gives."""
+
+    def describe(self) -> Facts:
+        return self.upstream.facts.row_wise(keeps_rows=not self.skip_bad, kinds=self.kinds)
 
     @property
     def max_rows(self) -> int:

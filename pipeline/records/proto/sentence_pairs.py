@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from pipeline.columns import Text
-from pipeline.engine.stage import Kinds
+from pipeline.engine.facts import Kinds
 from pipeline.records.proto.parsing import Parsing
 from pipeline.records.proto.wire import Records, as_text, tag
 

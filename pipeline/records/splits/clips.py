@@ -12,7 +12,7 @@ from pipeline.columns.spans import offsets_of
 from pipeline.columns.table import CHUNK, Columns, join_tables
 from pipeline.columns.values import Column, object_column
 from pipeline.engine.block import BLOCK_BYTES, add_counts
-from pipeline.engine.stage import Kinds
+from pipeline.engine.facts import Kinds
 from pipeline.records.proto.example import ReadingSpec
 from pipeline.records.proto.features import BYTES_LIST, list_for
 from pipeline.records.proto.wire import Records

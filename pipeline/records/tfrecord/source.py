@@ -12,7 +12,9 @@ import numpy as np
 from pipeline.columns import Bytes
 from pipeline.columns.table import CHUNK, PLACE, Columns, make_keys
 from pipeline.engine.checks import one_of
-from pipeline.engine.stage import SETTING, Kinds, Request
+from pipeline.engine.facts import Kinds
+from pipeline.engine.fields import SETTING
+from pipeline.engine.stage import Request
 from pipeline.errors import DataError
 from pipeline.records.tfrecord.checksums import damaged_payloads
 from pipeline.records.tfrecord.framing import (

@@ -64,9 +64,9 @@ def write_tfrecord(
 
 def check_data(function: str, data: Any) -> None:
     if isinstance(data, Dataset):
-        if data._stage.endless:
+        if data._stage.facts.endless:
             raise ValueError(f"{function}: the dataset is endless; take() some of it")
-        if data._stage.level == "batches":
+        if data._stage.facts.level == "batches":
             raise ValueError(f"{function} writes examples; call it before batch or bucket")
     elif isinstance(data, str | bytes | Mapping) or not isinstance(data, Iterable):
         raise TypeError(

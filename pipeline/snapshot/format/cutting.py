@@ -13,7 +13,6 @@ from pipeline.columns.table import CHUNK, Columns, Table, join_tables
 from pipeline.engine.block import BLOCK_BYTES, Block, Counts, add_counts, split_blocks
 from pipeline.engine.stage import Request, Stage
 from pipeline.engine.threads import Workers
-from pipeline.stages.rowwise.functions import MapBlocks
 
 # These decide where blocks end, and so the order of a shuffle.
 STORED_BLOCK_BYTES = 128 << 10
@@ -106,7 +105,7 @@ def jobs_of(
     """The stage's first pass, or one part of it."""
     parts: list[range | None] = parts_of(stage) if part is None else [part]
     # Rows that a function has regrouped no longer say which chunk they are from.
-    apart = len(parts) == 1 or any(isinstance(each, MapBlocks) for each in stage.lineage())
+    apart = len(parts) == 1 or not stage.facts.keys_in_order
     readings: list[range | None] = parts if apart else [None]
     starts = [] if apart else [each.start for each in parts if each]
     for chunks in readings:
@@ -122,6 +121,6 @@ def jobs_of(
 
 
 def _gathered(stage: Stage, blocks: Iterable[Block], workers: Workers) -> Iterable[Block]:
-    if stage.level == "examples":
+    if stage.facts.level == "examples":
         return blocks
     return workers.map(lambda block: block._replace(table=block.table.gather()), blocks, "gather")

@@ -12,7 +12,8 @@ import numpy as np
 from pipeline.columns.spans import offsets_of, span_indices
 from pipeline.columns.table import CHUNK, EMPTY, PLACE, make_keys
 from pipeline.engine.block import BLOCK_BYTES
-from pipeline.engine.stage import Kinds, Request
+from pipeline.engine.facts import Kinds
+from pipeline.engine.stage import Request
 from pipeline.errors import DataError
 from pipeline.sources.arrow.columns import (
     chosen_names,

@@ -11,7 +11,7 @@ import numpy as np
 from pipeline.columns.spans import offsets_of
 from pipeline.columns.table import PLACE
 from pipeline.engine.block import BLOCK_BYTES
-from pipeline.engine.stage import Kinds
+from pipeline.engine.facts import Kinds
 from pipeline.sources.arrays import ChunkedRows
 from pipeline.sources.arrow.columns import column_kinds, import_arrow, joined_batches, piece_of
 from pipeline.sources.base import Piece

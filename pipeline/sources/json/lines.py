@@ -16,7 +16,7 @@ from pipeline.columns import Bytes, Text
 from pipeline.columns.table import Columns, Index
 from pipeline.columns.values import Column
 from pipeline.engine.block import Counts
-from pipeline.engine.stage import Kinds
+from pipeline.engine.facts import Kinds
 from pipeline.sources.bad_records import BadRows, shown
 from pipeline.sources.json.flat import flat_columns
 from pipeline.sources.json.types import ColumnType, lenient_record

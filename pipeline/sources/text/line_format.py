@@ -11,7 +11,7 @@ import numpy as np
 from pipeline.columns import Text
 from pipeline.columns.table import Columns, Index
 from pipeline.engine.block import Counts
-from pipeline.engine.stage import Kinds
+from pipeline.engine.facts import Kinds
 from pipeline.sources.text.line_blocks import end_of_lines, lines_of
 
 

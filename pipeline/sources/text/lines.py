@@ -15,7 +15,9 @@ import numpy as np
 from pipeline.columns.spans import offsets_of
 from pipeline.columns.table import CHUNK, EMPTY, PLACE, Columns, Index, join_tables, make_keys
 from pipeline.engine.block import BLOCK_BYTES, Counts, add_counts
-from pipeline.engine.stage import SETTING, Kinds, Request
+from pipeline.engine.facts import Kinds
+from pipeline.engine.fields import SETTING
+from pipeline.engine.stage import Request
 from pipeline.errors import DataError
 from pipeline.sources.bad_records import parse_good_rows
 from pipeline.sources.base import Joinable, Parser, Piece, SequentialSource, Source

@@ -14,7 +14,9 @@ from pipeline.columns import Text
 from pipeline.columns.spans import span_indices
 from pipeline.columns.table import CHUNK, PLACE, Columns, Index, make_keys
 from pipeline.engine.block import BLOCK_BYTES, Counts
-from pipeline.engine.stage import SETTING, Kinds, Request
+from pipeline.engine.facts import Kinds
+from pipeline.engine.fields import SETTING
+from pipeline.engine.stage import Request
 from pipeline.errors import DataError
 from pipeline.sources.bad_records import BadRows, parse_good_rows
 from pipeline.sources.base import Parser, Piece, SequentialSource, Source

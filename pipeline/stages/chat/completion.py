@@ -11,7 +11,8 @@ from pipeline.columns.spans import copy_spans, offsets_of
 from pipeline.columns.table import Columns
 from pipeline.columns.values import as_sequences
 from pipeline.engine.block import NO_COUNTS, Counts
-from pipeline.engine.stage import Kinds, Stage
+from pipeline.engine.facts import Facts
+from pipeline.engine.stage import Stage
 from pipeline.stages.rowwise.base import RowWise
 from pipeline.stages.rowwise.tokenize import Tokenize
 
@@ -37,9 +38,9 @@ class WeightedIds(RowWise):
         raise NotImplementedError
 
     def __post_init__(self) -> None:
-        if self.level != "examples":
+        if self.upstream.facts.level != "examples":
             raise ValueError(f"{self.name} works on examples; call it before pack, bucket or batch")
-        self._others(self.upstream.kinds or ())
+        self._others(self.upstream.facts.kinds or ())
 
     def _others(self, names: Iterable[str]) -> list[str]:
         others = [name for name in names if name not in self.reads]
@@ -47,13 +48,12 @@ class WeightedIds(RowWise):
             raise ValueError(f"{self.name}: the column {min(taken)!r} exists; rename() it first")
         return others
 
-    @property
-    def kinds(self) -> Kinds | None:
-        kinds = self.upstream.kinds
-        if kinds is None:
-            return None
-        others = {name: kinds[name] for name in self._others(kinds)}
-        return {**others, IDS: "sequence", LOSS_WEIGHTS: "sequence"}
+    def describe(self) -> Facts:
+        given = self.upstream.facts
+        if given.kinds is None:
+            return given.row_wise()
+        others = {name: given.kinds[name] for name in self._others(given.kinds)}
+        return given.row_wise(kinds={**others, IDS: "sequence", LOSS_WEIGHTS: "sequence"})
 
     def replaced(self, table: Columns, ids: Ragged, weights: np.ndarray) -> Columns:
         others = table.renamed({name: name for name in self._others(table.kinds)})

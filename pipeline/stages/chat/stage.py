@@ -22,7 +22,7 @@ class TokenizeChat(WeightedIds):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        need_columns(self.name, [self.column], self.upstream.kinds)
+        need_columns(self.name, [self.column], self.upstream.facts.kinds)
 
     @property
     def reads(self) -> tuple[str, ...]:

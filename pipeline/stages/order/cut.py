@@ -8,9 +8,9 @@ import numpy as np
 
 from pipeline.columns.table import CHUNK, PLACE
 from pipeline.engine.block import START, Step, Steps, further
+from pipeline.engine.counting import ordered_chunks, same_rows
+from pipeline.engine.facts import Facts
 from pipeline.engine.stage import Request, Transform
-from pipeline.stages.order.repeat import Repeat
-from pipeline.stages.order.row_order import filters_at_random, ordered_chunks, same_rows
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -20,15 +20,18 @@ class Cut(Transform):
     count: int
     takes: ClassVar[bool]  # Whether it keeps the rows before the cut.
 
+    def describe(self) -> Facts:
+        return self.upstream.facts.counted()
+
     @property
     def splits(self) -> bool:
         """Whether it keeps the same rows in every pass. An endless input has no other side."""
-        return not self.upstream.endless
+        return not self.upstream.facts.endless
 
     def steps(self, request: Request, state: Any) -> Steps:
         if self.splits:
             # Were the rows above to change between passes, one split would leak into the other.
-            epoch = 0 if filters_at_random(self) else request.epoch
+            epoch = 0 if self.facts.filters_at_random else request.epoch
             request = request._replace(epoch=epoch)
         chunks = ordered_chunks(self.upstream)
         if chunks is not None and (request.shuffle_seed is not None or request.chunks is not None):
@@ -84,20 +87,21 @@ class Take(Cut):
     name = "take"
     takes = True
 
-    @property
-    def length(self) -> int | None:
-        above = self.upstream
-        if isinstance(above, Repeat) and above.endless and above.upstream.length:
-            return self.count
-        return None if above.length is None else min(above.length, self.count)
+    def describe(self) -> Facts:
+        given = self.upstream.facts
+        counts_rounds = given.counts_rounds and given.level != "examples"
+        return given.counted(endless=False, counts_rounds=counts_rounds)
 
     @property
-    def endless(self) -> bool:
-        return False
+    def length(self) -> int | None:
+        above = same_rows(self.upstream)
+        if above.facts.endless and len(above.inputs) == 1 and above.inputs[0].length:
+            return self.count  # It repeats something that is not empty.
+        return None if above.length is None else min(above.length, self.count)
 
     def advanced(self, state: Any, rows: int) -> Any:
         # By key, a row delivered may stand for any number of rows read.
-        by_count = state and len(state) == 2 and self.level != "examples"
+        by_count = state and len(state) == 2 and self.facts.level != "examples"
         return (further(state[0], rows), state[1] + rows) if by_count else None
 
 

@@ -1,7 +1,7 @@
 """Mixing: several datasets become one stream, in set proportions."""
 
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from math import inf, isfinite
 from typing import Any
 
@@ -13,10 +13,10 @@ from pipeline.columns.spans import offsets_of
 from pipeline.columns.table import SOURCE, Table, join_tables
 from pipeline.engine.block import BLOCK_BYTES, Counts, Step, Steps, add_counts
 from pipeline.engine.checks import one_of
-from pipeline.engine.stage import Kinds, Level, Request, Stage
+from pipeline.engine.facts import Facts, Kinds, merged_facts
+from pipeline.engine.stage import Request, Stage, with_inputs
 from pipeline.engine.windows import WindowReader
 from pipeline.stages.order.mix_rows import Marker, innermost, stems_of_segments, tokens_in
-from pipeline.stages.order.repeat import Repeat
 
 _STEP_ROWS, _STEP_BATCHES = 8192, 128
 
@@ -44,16 +44,18 @@ class Mix(Stage):
             raise ValueError(f"mix: {len(self.weights)} weights for {len(self.sources)} datasets")
         if not all(isfinite(w) and w >= 0 for w in self.weights) or not any(self.weights):
             raise ValueError(f"mix: weights must not be negative, nor all 0: {list(self.weights)}")
-        if len({source.level for source in self.sources}) > 1:
+        if len({source.facts.level for source in self.sources}) > 1:
             raise ValueError("mix: the datasets must all be of examples, of rows or of batches")
-        known = [dict(source.kinds) for source in self.sources if source.kinds is not None]
+        known = [
+            dict(source.facts.kinds) for source in self.sources if source.facts.kinds is not None
+        ]
         for kinds in known:
             if kinds != known[0]:
                 raise ValueError(f"mix: the columns differ, {known[0]} and {kinds}; see rename()")
             self.check_columns(kinds)
 
     def check_columns(self, kinds: Kinds) -> None:
-        has_tokens = "sequence" in kinds.values() or stems_of_segments(kinds, self.level)
+        has_tokens = "sequence" in kinds.values() or stems_of_segments(kinds, self.facts.level)
         if self.by == "tokens" and not has_tokens:
             raise ValueError("mix by tokens needs sequences: call it just after tokenize()")
         if self.source_column in kinds:
@@ -67,34 +69,29 @@ class Mix(Stage):
     def _weighted(self) -> dict[int, Stage]:
         return {i: source for i, source in enumerate(self.sources) if self.weights[i]}
 
-    @property
-    def level(self) -> Level:
-        return self.sources[0].level
-
-    @property
-    def kinds(self) -> Kinds | None:
+    def describe(self) -> Facts:
+        read = [source.facts for source in self._weighted.values()]
+        facts = merged_facts([source.facts for source in self.sources])
         added: Kinds = {self.source_column: "fixed"} if self.source_column else {}
-        return self.sources[0].kinds and {**self.sources[0].kinds, **added}
+        return facts._replace(
+            kinds=facts.kinds and {**facts.kinds, **added},
+            endless=(any if self.stop == "all" else all)(each.endless for each in read),
+            # A source that runs out is missing from the rest of the mixture.
+            shuffled=all(each.shuffled and each.endless for each in read),
+            varies_by_pass=True,
+            input_order="any",
+        )
 
     @property
     def length(self) -> int | None:
         lengths = [source.length for source in self._weighted.values()]
         return None if self.stop == "first" or None in lengths else sum(filter(None, lengths))
 
-    @property
-    def endless(self) -> bool:
-        return (any if self.stop == "all" else all)(s.endless for s in self._weighted.values())
-
     def parameters(self) -> dict[str, Any]:
         return {name: value for name, value in super().parameters().items() if name != "sources"}
 
-    def __repr__(self) -> str:
-        recipes = ", ".join(".".join(source.recipe()) for source in self.sources)
-        return super().__repr__().replace("(", f"([{recipes}], ", 1)
-
     def refreshed(self) -> Stage:
-        fresh = tuple(source.refreshed() for source in self.sources)
-        return self if fresh == self.sources else replace(self, sources=fresh)
+        return with_inputs(self, [source.refreshed() for source in self.sources])
 
     def locate(self, key: np.ndarray) -> str:
         key = key.copy()
@@ -139,9 +136,9 @@ class _Feed:
         self.index, self.rows, self.units = index, rows, units
         self.reader = WindowReader(source, request, position, across_passes=True)
         self._mix, self._seed = mix, mix.seed_for(mix.seed, request.order_epoch, index)
-        step_rows = _STEP_BATCHES if mix.level == "batches" else _STEP_ROWS
+        step_rows = _STEP_BATCHES if mix.facts.level == "batches" else _STEP_ROWS
         self._wanted = 1 + int(step_rows * mix.weights[index] / max(mix.weights))
-        self._repeats = any(isinstance(stage, Repeat) for stage in source.lineage())
+        self._repeats = source.facts.repeats
         self._mark = Marker(mix, index, mix.source_column)
         self._error: Exception | None = None  # It waits until the rows before it have left.
 
@@ -164,7 +161,7 @@ class _Feed:
         self._table = self.reader.peek(rows)
         if rows:
             mix.check_columns(innermost(self._table).kinds)
-        self._tokens = tokens_in(self._table, mix.level)
+        self._tokens = tokens_in(self._table, mix.facts.level)
         sizes = np.maximum(self._tokens, 1) if mix.by == "tokens" else np.ones(rows, int)
         self._starts = self.units + offsets_of(sizes)
         within = uniform(self.rows + np.arange(rows), self._seed) * sizes
@@ -174,7 +171,7 @@ class _Feed:
     def take_until(self, moment: float) -> tuple[Table, np.ndarray, Counts]:
         """The rows that have left by then, their moments, and the counts that go with them."""
         rows = int(np.searchsorted(self._moments, moment, "right"))
-        table = self._mark(self._table.take(slice(0, rows)), self._mix.level)
+        table = self._mark(self._table.take(slice(0, rows)), self._mix.facts.level)
         counts = dict(self.reader.consume(rows, table).counts)
         self.rows, self.units = self.rows + rows, int(self._starts[rows])
         passes = counts.pop("passes", 0)

@@ -16,9 +16,8 @@ from pipeline.columns.groups import Batches, Groups, Packed
 from pipeline.columns.spans import offsets_of
 from pipeline.columns.table import SOURCE, Columns, Table
 from pipeline.columns.values import object_column
-from pipeline.engine.stage import Level, Stage
-from pipeline.stages.shape.batch import Batching
-from pipeline.stages.shape.pack import Pack
+from pipeline.engine.facts import Level
+from pipeline.engine.stage import Stage
 
 
 def _members_level(groups: Groups) -> Level:
@@ -58,15 +57,9 @@ class Marker:
     def __init__(self, mix: Stage, source: int, column: str | None) -> None:
         self._source, self._sources, self._column = np.int32(source), len(mix.inputs), column
         # Packed rows will share batches, so stored ones must be laid out like the other inputs'.
-        recipe = list((mix if mix.level == "rows" else mix.inputs[source]).lineage())
-        stored = [name for stage in recipe for name in getattr(stage, "stored_stages", ())]
-        self._packed = "pack" in stored or any(stage.level == "rows" for stage in recipe)
-        self._slots = next((each.max_segments for each in recipe if isinstance(each, Pack)), None)
-        self._has_fillers = any(
-            stage.pad_remainder if isinstance(stage, Batching) else stage.name == "shard"
-            for stage in recipe
-            if stage.level == "batches"
-        )
+        layout = (mix if mix.facts.level == "rows" else mix.inputs[source]).facts.layout
+        self._packed, self._slots = layout.packed, layout.max_segments
+        self._has_fillers = layout.padded_batches
 
     def __call__(self, table: Table, level: Level) -> Table:
         if not len(table):

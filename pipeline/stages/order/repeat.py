@@ -8,8 +8,9 @@ import numpy as np
 
 from pipeline.columns.hashing import scramble
 from pipeline.columns.table import EMPTY
-from pipeline.engine.block import START, Step, Steps, further
-from pipeline.engine.stage import Request, Transform, filtered_counts
+from pipeline.engine.block import START, Step, Steps, filtered_counts, further
+from pipeline.engine.facts import Facts
+from pipeline.engine.stage import Request, Transform
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -24,16 +25,22 @@ class Repeat(Transform):
             return 0
         return None if length is None or self.count is None else length * self.count
 
-    @property
-    def endless(self) -> bool:
-        return self.count is None or (self.count > 0 and self.upstream.endless)
-
-    @property
-    def makes_windows(self) -> bool:
-        return self.upstream.makes_windows
+    def describe(self) -> Facts:
+        given = self.upstream.facts
+        return given.inherited(
+            endless=self.count is None or (self.count > 0 and given.endless),
+            repeats=True,
+            input_order="any",
+            makes_windows=given.makes_windows,
+            counts_rounds=given.counts_rounds,
+        )
 
     def advanced(self, state: Any, rows: int) -> Any:
-        return state and (state[0], further(state[1] or START, rows))
+        # Rows that ran over the end of the pass would be lost in the input's position. Those that
+        # the iterator hands to a `shard` never do, since they lie within one of its steps.
+        if state is None or not self.facts.counts_rounds:
+            return None
+        return state[0], further(state[1] or START, rows)
 
     def steps(self, request: Request, state: Any) -> Steps:
         done, position = state or (0, None)

@@ -1,6 +1,5 @@
 """Shuffling: the source permutes its chunks, and this stage the examples in each window."""
 
-import warnings
 from contextlib import closing
 from dataclasses import dataclass
 from math import inf
@@ -10,9 +9,9 @@ import numpy as np
 
 from pipeline.columns.hashing import permutations
 from pipeline.engine.block import BLOCK_BYTES, START, Step, Steps
-from pipeline.engine.stage import Request, Stage, Transform
+from pipeline.engine.facts import Facts
+from pipeline.engine.stage import Request, Transform
 from pipeline.engine.windows import WINDOW_BYTES, WINDOW_ROWS, WindowReader
-from pipeline.stages.order.shuffle_reach import why_only_nearby, with_known_chunks
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -25,35 +24,26 @@ class Shuffle(Transform):
     def length(self) -> int | None:
         return self.upstream.length
 
-    @property
-    def makes_windows(self) -> bool:
-        return True
-
-    def _input(self, request: Request) -> Stage:
-        # Kept from pass to pass, since `enumerate` keeps in it what it has counted.
-        if "_upstream" not in vars(self):
-            vars(self)["_upstream"] = with_known_chunks(self.upstream, request.workers)
-        return vars(self)["_upstream"]
+    def describe(self) -> Facts:
+        given = self.upstream.facts
+        shuffled = given.shuffled or self.buffer_size is None
+        return given.inherited(shuffled=shuffled, varies_by_pass=True, makes_windows=True)
 
     def steps(self, request: Request, state: Any) -> Steps:
         position, window = state or (START, 0)
-        upstream, seed = self._input(request), self.seed_for(self.seed)
+        seed = self.seed_for(self.seed)
         limits = (self.buffer_size, inf) if self.buffer_size else (WINDOW_ROWS, WINDOW_BYTES)
-        # A snapshot's rows are smaller while they are still encoded.
-        stored = any(stage.name in ("snapshot", "read_snapshot") for stage in self.lineage())
-        with WindowReader(upstream, request._replace(shuffle_seed=seed), position) as reader:
+        with WindowReader(self.upstream, request._replace(shuffle_seed=seed), position) as reader:
             while reader.more():
                 rows, last = reader.look_ahead(*limits)
                 count = 1
                 if not last:
-                    count = 1 if request.window_by_window else self._windows_at_once(reader, rows)
+                    count = self._windows_at_once(reader, rows)
                     # A third stays behind, so that the last window is never a few chunks alone.
                     rows -= rows // 3
-                    first = window == 0 and request.epoch == 0
-                    if first and (reason := why_only_nearby(upstream)):
-                        warnings.warn(reason, stacklevel=1)
                 block, numbers = reader.take(count * rows), np.arange(count)
-                if not (request.sharded or stored):  # Collected now, the blocks can go at once.
+                # Collecting the values now frees the blocks. Stored ones are smaller as they are.
+                if not (request.sharded or self.facts.stored):
                     block = block._replace(table=block.table.settled())
                 seeds = np.full(count, seed, np.uint64)
                 order = permutations(rows, seeds, request.order_epoch, window + numbers)
@@ -62,10 +52,14 @@ class Shuffle(Transform):
                 yield Step(table, (block.end, window), block.counts, block.ends_pass)
 
     def _windows_at_once(self, reader: WindowReader, full: int) -> int:
-        """A step has a price, so small windows share one, which is less than half a default one."""
-        if not self.buffer_size or self.level == "batches":  # `shard` regroups batches by step.
+        """A step has a price, so small windows share one.
+
+        It stays under half of the smallest window that a later stage reads, that of `map_blocks`,
+        which would otherwise take it for a whole window.
+        """
+        if not self.buffer_size or self.facts.level == "batches":  # `shard` regroups those by step.
             return 1
-        room = reader.in_first_block(WINDOW_ROWS // 4, 2 * BLOCK_BYTES)
+        room = reader.in_first_block(WINDOW_ROWS // 33, BLOCK_BYTES // 3)
         return max(1, -(-(room - full) // (full - full // 3)))
 
 
@@ -78,12 +72,8 @@ class Reshuffle(Shuffle):
 
     name = "reshuffle"
 
-    def recipe(self) -> list[str]:
-        return self.upstream.recipe()
-
-    @property
-    def makes_windows(self) -> bool:
-        return False
+    def describe(self) -> Facts:
+        return self.upstream.facts.inherited(input_order="any")
 
     def steps(self, request: Request, state: Any) -> Steps:
         if request.order_epoch:

@@ -19,7 +19,8 @@ from pipeline.engine.block import (
     split_blocks,
 )
 from pipeline.engine.checks import need_columns
-from pipeline.engine.stage import Kinds, Request, Transform
+from pipeline.engine.facts import Facts, Kinds
+from pipeline.engine.stage import Request, Transform, slice_of
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -30,18 +31,8 @@ class RowWise(Transform):
     def apply(self, table: Columns) -> tuple[Columns, Counts]:
         """A pure function of some rows, of which there is at least one."""
 
-    @property
-    def length(self) -> int | None:
-        return self.upstream.length
-
-    @property
-    def chunks(self) -> range | None:
-        return self.upstream.chunks
-
-    @property
-    def keeps_rows(self) -> bool:
-        """Whether every row in gives one row out."""
-        return True
+    def describe(self) -> Facts:
+        return self.upstream.facts.row_wise()
 
     @property
     def own_threads(self) -> int | None:
@@ -49,7 +40,7 @@ class RowWise(Transform):
         return None
 
     def slice(self, start: int, stop: int) -> Table | None:
-        table = self.upstream.slice(start, stop) if self.keeps_rows else None
+        table = slice_of(self.upstream, start, stop) if self.facts.keeps_rows else None
         return None if table is None else self.apply(table.gather())[0]
 
     def sized(self, blocks: Cursor) -> Iterable[Block]:
@@ -57,7 +48,7 @@ class RowWise(Transform):
         return split_blocks(blocks)
 
     def advanced(self, state: Any, rows: int) -> Any:
-        passes_on = state and self.keeps_rows and self.level != "examples"
+        passes_on = state and self.facts.keeps_rows and self.upstream.facts.level != "examples"
         return further(state, rows) if passes_on else None
 
     def step_of(self, block: Block) -> Step:
@@ -67,7 +58,7 @@ class RowWise(Transform):
 
     def step_with(self, block: Block, table: Columns, counts: Counts) -> Step:
         """The step for what was made of `block`, which must not keep all of that in memory."""
-        size = int(block.table.row_bytes().sum()) if self.level == "examples" else 0
+        size = int(block.table.row_bytes().sum()) if self.upstream.facts.level == "examples" else 0
         return block.step(table.without_rest_of(size), counts)
 
     def steps(self, request: Request, state: Any) -> Steps:
@@ -84,20 +75,23 @@ class _Renaming(RowWise):
         """The new name of each column that is kept."""
 
     def __post_init__(self) -> None:
-        if self.upstream.kinds is not None:
-            self.names(self.upstream.kinds)
+        if self.upstream.facts.kinds is not None:
+            self.names(self.upstream.facts.kinds)
 
-    @property
-    def kinds(self) -> Kinds | None:
-        kinds = self.upstream.kinds
-        return kinds and {new: kinds[old] for old, new in self.names(kinds).items()}
+    def describe(self) -> Facts:
+        facts = super().describe()
+        if not facts.kinds:
+            return facts
+        kinds = {new: facts.kinds[old] for old, new in self.names(facts.kinds).items()}
+        return facts._replace(kinds=kinds)
 
     @property
     def own_threads(self) -> int | None:
-        return 0 if self.level == "examples" else None  # Only plans leave work to do here.
+        # Only plans leave any work to do here.
+        return 0 if self.upstream.facts.level == "examples" else None
 
     def sized(self, blocks: Cursor) -> Iterable[Block]:
-        return blocks if self.level == "examples" else split_blocks(blocks)
+        return blocks if self.upstream.facts.level == "examples" else split_blocks(blocks)
 
     def apply(self, table: Columns) -> tuple[Columns, Counts]:
         return table.renamed(self.names(table.kinds)), NO_COUNTS
@@ -111,7 +105,11 @@ class Select(_Renaming):
     def names(self, kinds: Kinds) -> dict[str, str]:
         need_columns(self.name, self.columns, kinds)
         # `shard` may add the mask, and a filler batch must not pass for examples.
-        mask = [EXAMPLE_MASK] if self.level != "examples" and EXAMPLE_MASK in kinds else []
+        mask = (
+            [EXAMPLE_MASK]
+            if self.upstream.facts.level != "examples" and EXAMPLE_MASK in kinds
+            else []
+        )
         return {name: name for name in (*self.columns, *mask)}
 
 
@@ -120,13 +118,14 @@ class Rename(_Renaming):
     name = "rename"
     columns: Mapping[str, str]
 
-    @property
-    def fills(self) -> Mapping[str, Any]:
-        return {self.columns.get(name, name): fill for name, fill in self.upstream.fills.items()}
+    def describe(self) -> Facts:
+        facts = super().describe()
+        fills = {self.columns.get(name, name): fill for name, fill in facts.layout.fills.items()}
+        return facts._replace(layout=facts.layout._replace(fills=fills))
 
     def names(self, kinds: Kinds) -> dict[str, str]:
         need_columns(self.name, self.columns, kinds)
-        suffixes = (SEGMENT_IDS, SEGMENT_POS) if self.level != "examples" else ()
+        suffixes = (SEGMENT_IDS, SEGMENT_POS) if self.upstream.facts.level != "examples" else ()
         companions = {old + s: new + s for old, new in self.columns.items() for s in suffixes}
         names = {name: {**companions, **self.columns}.get(name, name) for name in kinds}
         if len(set(names.values())) < len(names):

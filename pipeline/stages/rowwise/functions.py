@@ -12,7 +12,9 @@ from pipeline.columns.conversion import REUSABLE, as_column, detached
 from pipeline.columns.table import EMPTY, Columns, salted
 from pipeline.columns.values import Column, object_column
 from pipeline.engine.block import BLOCK_BYTES, Block, Step, Steps, further, split_blocks
-from pipeline.engine.stage import SETTING, Kinds, Request, Transform
+from pipeline.engine.facts import Facts
+from pipeline.engine.fields import SETTING
+from pipeline.engine.stage import Request, Transform, outputs_of
 from pipeline.engine.threads import Workers
 from pipeline.engine.windows import WindowReader
 
@@ -33,9 +35,9 @@ class _Calling(Transform):
         if not callable(self.function):
             raise TypeError(f"{self.name} needs a function, not {self.function!r}")
 
-    @property
-    def chunks(self) -> range | None:
-        return self.upstream.chunks
+    def describe(self) -> Facts:
+        given = self.upstream.facts
+        return given.row_wise(varies_by_pass=given.varies_by_pass or self.seed is not None)
 
     def _named_columns(self, result: Any) -> Mapping[str, Any]:
         if not isinstance(result, Mapping):
@@ -71,7 +73,7 @@ class _PerRow(_Calling):
 
     def _call_all(self, table: Columns, workers: Workers) -> tuple[list[Any], Exception | None]:
         """The results up to the first error, and that error."""
-        rows = list(self.upstream.outputs(table.owned()))
+        rows = outputs_of(self.upstream, table.owned())
         seeds = None if self.seed is None else self.row_seeds(self.seed, table)
 
         def call(part: slice) -> tuple[list[Any], Exception | None]:
@@ -94,9 +96,7 @@ class _PerRow(_Calling):
 
 
 def _seeded(function: Callable[..., Any], seeds: np.ndarray) -> _Function:
-    from pipeline.stages.rowwise.generators import generators  # It imports `numpy.random`.
-
-    following = generators(seeds)
+    following = map(np.random.default_rng, seeds.tolist())
     return lambda row: function(row, next(following))
 
 
@@ -108,18 +108,12 @@ def _note(error: Exception, note: str) -> None:
 @dataclass(frozen=True, eq=False, repr=False)
 class Map(_PerRow):
     name = "map"
-    keeps_rows = True
 
-    @property
-    def kinds(self) -> Kinds | None:
-        return None
-
-    @property
-    def length(self) -> int | None:
-        return self.upstream.length
+    def describe(self) -> Facts:
+        return super().describe()._replace(kinds=None)
 
     def advanced(self, state: Any, rows: int) -> Any:
-        return further(state, rows) if state and self.level != "examples" else None
+        return further(state, rows) if state and self.facts.level != "examples" else None
 
     def results(self, function: _Function, rows: list[_Row], workers: Workers) -> Iterator[_Row]:
         check = workers.check
@@ -147,7 +141,7 @@ class Map(_PerRow):
         columns: dict[str, Column] = {}
         for name in names:
             values = [result[name] for result in results]
-            if self.level == "batches":
+            if self.facts.level == "batches":
                 columns[name] = object_column(values)
             else:
                 fixed = kinds.get(name) == "fixed" and shapes[name].shape != ()
@@ -159,6 +153,11 @@ class Map(_PerRow):
 class Filter(_PerRow):
     name = "filter"
     reason: str = "filter"
+
+    def describe(self) -> Facts:
+        facts = super().describe()
+        at_random = facts.filters_at_random or self.seed is not None
+        return facts._replace(keeps_rows=False, counts_rounds=False, filters_at_random=at_random)
 
     def results(self, function: _Function, rows: list[_Row], workers: Workers) -> Iterator[bool]:
         check = workers.check
@@ -177,13 +176,11 @@ class Filter(_PerRow):
 class MapBlocks(_Calling):
     name = "map_blocks"
 
-    @property
-    def kinds(self) -> Kinds | None:
-        return None
-
-    @property
-    def chunks(self) -> range | None:
-        return self.upstream.chunks if self.seed is None else None
+    def describe(self) -> Facts:
+        # It may return other rows than it was given, whose keys then only say about where they are
+        # from. With a seed, its draws depend on which rows share a call.
+        facts = super().describe()
+        return facts.inherited(kinds=None, input_order="any", by_row=self.seed is None)
 
     def steps(self, request: Request, state: Any) -> Steps:
         # Windows, not the source's blocks: what the function sees is then part of the recipe.
@@ -198,7 +195,7 @@ class MapBlocks(_Calling):
                     yield reader.take(held)._replace(end=None)  # type: ignore[arg-type]
                 raise
 
-        with WindowReader(self.upstream, request._replace(window_by_window=True), state) as reader:
+        with WindowReader(self.upstream, request, state) as reader:
             yield from request.workers.map(
                 self._apply, windows(reader), self.name, threads=self.threads or 0
             )

@@ -11,7 +11,7 @@ from pipeline.columns.table import Columns
 from pipeline.columns.values import Column
 from pipeline.engine.block import BLOCK_BYTES, Block, Counts, Cursor, merge_blocks, split_blocks
 from pipeline.engine.checks import need_columns
-from pipeline.engine.stage import Kinds
+from pipeline.engine.facts import Facts, Kinds
 from pipeline.stages.rowwise.base import RowWise
 from pipeline.tokenizers.base import Tokenizer
 
@@ -24,7 +24,7 @@ class Tokenize(RowWise):
     eos: bool = True
 
     def __post_init__(self) -> None:
-        if self.level != "examples":
+        if self.upstream.facts.level != "examples":
             raise ValueError("tokenize works on examples; call it before pack, bucket or batch")
         for tokenizer in self._all():
             for option, special in (("bos", tokenizer.bos_id), ("eos", tokenizer.eos_id)):
@@ -32,8 +32,8 @@ class Tokenize(RowWise):
                     raise ValueError(
                         f"tokenize: this tokenizer has no {option.upper()} id; pass {option}=False"
                     )
-        if self.upstream.kinds is not None:
-            self._by_column(self.upstream.kinds)
+        if self.upstream.facts.kinds is not None:
+            self._by_column(self.upstream.facts.kinds)
 
     def _all(self) -> list[Tokenizer]:
         given = self.tokenizer
@@ -50,10 +50,13 @@ class Tokenize(RowWise):
                 raise ValueError(f"tokenize: column {name!r} is of kind {kinds[name]}, not text")
         return self.tokenizer
 
-    @property
-    def kinds(self) -> Kinds | None:
-        kinds = self.upstream.kinds
-        return kinds and {**kinds, **dict.fromkeys(self._by_column(kinds), "sequence")}
+    def describe(self) -> Facts:
+        given = self.upstream.facts
+        ids: Kinds = dict.fromkeys(self._by_column(given.kinds), "sequence") if given.kinds else {}
+        return given.row_wise(
+            kinds=given.kinds and {**given.kinds, **ids},
+            varies_by_pass=given.varies_by_pass or any(each.samples for each in self._all()),
+        )
 
     @property
     def own_threads(self) -> int | None:

@@ -10,7 +10,8 @@ from pipeline.columns.groups import Batches, Packed
 from pipeline.columns.table import EMPTY, Table
 from pipeline.engine.block import Steps
 from pipeline.engine.checks import need_columns
-from pipeline.engine.stage import Kinds, Level, Request, Transform
+from pipeline.engine.facts import Facts
+from pipeline.engine.stage import Request, Transform, slice_of
 from pipeline.engine.windows import WindowReader
 
 
@@ -25,21 +26,15 @@ class Batching(Transform):
     def __post_init__(self) -> None:
         if self.drop_remainder and self.pad_remainder:
             raise ValueError(f"{self.name}: choose drop_remainder or pad_remainder, not both")
-        if self.upstream.level == "batches":
+        if self.upstream.facts.level == "batches":
             raise ValueError(f"{self.name}: the dataset is batched already")
-        need_columns(self.name, self.pad_values, self.upstream.kinds)
+        need_columns(self.name, self.pad_values, self.upstream.facts.kinds)
 
-    @property
-    def fills(self) -> Mapping[str, Any]:
-        return {**self.upstream.fills, **self.pad_values}
-
-    @property
-    def level(self) -> Level:
-        return "batches"
-
-    @property
-    def kinds(self) -> Kinds | None:
-        return None
+    def describe(self) -> Facts:
+        given = self.upstream.facts
+        fills = {**given.layout.fills, **self.pad_values}
+        layout = given.layout._replace(fills=fills, padded_batches=self.pad_remainder)
+        return given.inherited(level="batches", kinds=None, layout=layout)
 
     def batches(
         self, members: Table, counts: np.ndarray, limits: np.ndarray, fixed_height: bool
@@ -51,11 +46,11 @@ class Batching(Transform):
             members,
             counts,
             limits if self.pad_remainder else counts,
-            limits=limits if self.name == "bucket" else None,
-            segments=self.upstream.level == "examples",
+            limits=limits if self.facts.layout.bucketed else None,
+            segments=self.upstream.facts.level == "examples",
             masked=self.pad_remainder,
             fixed_height=fixed_height,
-            pad_values=self.fills,
+            pad_values=self.facts.layout.fills,
         )
         kept = np.flatnonzero((counts == limits) | (not self.drop_remainder))
         if len(kept) == len(counts):
@@ -78,7 +73,7 @@ class Batch(Batching):
 
     def slice(self, start: int, stop: int) -> Table | None:
         end = min(stop * self.size, self.upstream.length or 0)
-        members = self.upstream.slice(start * self.size, end)
+        members = slice_of(self.upstream, start * self.size, end)
         if members is None:
             return None
         limits = np.full(stop - start, self.size)
@@ -86,8 +81,8 @@ class Batch(Batching):
         return self.batches(members, counts, limits, fixed_height=False)[0]
 
     def steps(self, request: Request, state: Any) -> Steps:
-        fixed_height = self.drop_remainder or self.pad_remainder or self.endless
-        with WindowReader(self.upstream, request.in_order(), state, across_passes=True) as reader:
+        fixed_height = self.drop_remainder or self.pad_remainder or self.facts.endless
+        with WindowReader(self.upstream, request, state, across_passes=True) as reader:
             while reader.more():
                 block = reader.read_groups(self.size)
                 if not (rows := len(block.table)):

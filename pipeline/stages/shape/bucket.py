@@ -13,7 +13,8 @@ from pipeline.columns.spans import offsets_of
 from pipeline.columns.table import EMPTY, Columns, Table, join_tables
 from pipeline.engine.block import NO_COUNTS, START, Block, Counts, Position, Step, Steps, add_counts
 from pipeline.engine.checks import need_sequences, one_of
-from pipeline.engine.stage import Kinds, Request
+from pipeline.engine.facts import Facts, Kinds
+from pipeline.engine.stage import Request
 from pipeline.engine.windows import WINDOW_BYTES, WINDOW_ROWS, WindowReader
 from pipeline.plans.buckets import BucketPlan, Sorter, choose_bounds, plan_buckets
 from pipeline.stages.shape.batch import Batching
@@ -96,7 +97,7 @@ class Bucket(Batching):
         one_of("overlong", self.overlong, OVERLONG)
         one_of("pad_to", self.pad_to, ("bound", "longest"))
         bounds, limits = self.upper_bounds, self.batch_limits
-        if self.upstream.level != "examples":
+        if self.upstream.facts.level != "examples":
             raise ValueError("bucket: packed rows all have one length; use batch() after pack()")
         if (limits is None) == (self.max_tokens is None):
             raise ValueError("bucket needs either batch_limits or max_tokens")
@@ -108,8 +109,12 @@ class Bucket(Batching):
             raise ValueError("bucket: batch_limits is one number, or one for each of upper_bounds")
         if self.adjust_every_n and (bounds is None or limits is None):
             raise ValueError("bucket: adjust_every_n needs upper_bounds and batch_limits")
-        if self.upstream.kinds is not None:
-            self._key_columns(self.upstream.kinds)
+        if self.upstream.facts.kinds is not None:
+            self._key_columns(self.upstream.facts.kinds)
+
+    def describe(self) -> Facts:
+        facts = super().describe()
+        return facts._replace(layout=facts.layout._replace(bucketed=True))
 
     def _key_columns(self, kinds: Kinds) -> tuple[str, ...]:
         names = self.by or tuple(name for name, kind in kinds.items() if kind == "sequence")
@@ -163,7 +168,7 @@ class Bucket(Batching):
         # The examples that wait are the last `queued[b]` of bucket b in the `replay` windows.
         position, saved, replay, queued = state or (START, [self.upper_bounds or ()], 0, ())
         sorter, queues = Sorter(*saved), _Queues()
-        with WindowReader(self.upstream, request.in_order(), position) as reader:
+        with WindowReader(self.upstream, request, position) as reader:
             while reader.more() or len(queues.table):
                 size, last = reader.measure(WINDOW_ROWS, self.window_bytes or WINDOW_BYTES)
                 window = reader.take(size)

@@ -12,7 +12,8 @@ from pipeline.columns.spans import offsets_of
 from pipeline.columns.table import Columns, Table
 from pipeline.engine.block import NO_COUNTS, START, Counts, Step, Steps, add_counts
 from pipeline.engine.checks import need_columns, need_sequences, one_of
-from pipeline.engine.stage import Kinds, Level, Request, Transform
+from pipeline.engine.facts import Facts, Kinds, Layout
+from pipeline.engine.stage import Request, Transform
 from pipeline.engine.windows import WINDOW_BYTES, WINDOW_ROWS, WindowReader
 from pipeline.plans.dense import plan_dense
 from pipeline.plans.ordered import plan_ordered
@@ -35,7 +36,7 @@ class Pack(Transform):
     def __post_init__(self) -> None:
         one_of("strategy", self.strategy, ("dense", "ordered", "concat"))
         one_of("overlong", self.overlong, OVERLONG)
-        if self.upstream.level != "examples":
+        if self.upstream.facts.level != "examples":
             raise ValueError("pack works on examples; call it once, before bucket or batch")
         for side, main in self.aligned.items():
             if main not in self.lengths or side in self.lengths:
@@ -52,7 +53,7 @@ class Pack(Transform):
                 raise ValueError(
                     "pack: 'concat' fills every row, so leave out overlong= and max_segments="
                 )
-        self._check_columns(self.upstream.kinds)
+        self._check_columns(self.upstream.facts.kinds)
 
     def _check_columns(self, kinds: Kinds | None) -> None:
         need_sequences(self.name, self._widths, kinds)
@@ -68,23 +69,20 @@ class Pack(Transform):
     def _widths(self) -> dict[str, int]:
         return {**self.lengths, **{side: self.lengths[main] for side, main in self.aligned.items()}}
 
-    @property
-    def fills(self) -> Mapping[str, Any]:
-        return {**self.upstream.fills, **self.pad_values}
-
-    @property
-    def level(self) -> Level:
-        return "rows"
-
-    @property
-    def kinds(self) -> Kinds | None:
-        return None
+    def describe(self) -> Facts:
+        given = self.upstream.facts
+        dense = self.strategy == "dense"  # The other strategies keep the order of the examples.
+        return given.inherited(
+            level="rows",
+            kinds=None,
+            layout=Layout({**given.layout.fills, **self.pad_values}, True, self.max_segments),
+            varies_by_pass=given.varies_by_pass or dense,
+            input_order="any" if dense else "needed",
+        )
 
     def steps(self, request: Request, state: Any) -> Steps:
         # `mark` is the window's number, or for "concat" the tokens used of its first example.
         position, mark = state or (START, 0)
-        if self.strategy != "dense":
-            request = request.in_order()
         with WindowReader(self.upstream, request, position) as reader:
             while reader.more():
                 table, last = self._window(reader)

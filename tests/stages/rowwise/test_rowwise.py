@@ -1,14 +1,9 @@
-import pickle
-
 import numpy as np
 import pytest
 from helpers import column, counts_of
-from hypothesis import given
-from hypothesis import strategies as st
 
 import pipeline
 from pipeline import from_arrays
-from pipeline.stages.rowwise.generators import generators
 
 PAIRS = from_arrays({"src": ["Ab", "c"], "tgt": ["d", ""], "n": [1, 2]})
 
@@ -125,17 +120,6 @@ def test_integers_stay_integers_in_every_block():
 def test_renaming_a_packed_column_renames_its_segment_columns():
     batches = from_arrays({"ids": [[1], [2, 3]]}).pack({"ids": 4}, strategy="ordered").batch(1)
     assert column(pipeline.unpack(next(iter(batches.rename(ids="x")))), "x") == [[1], [2, 3]]
-
-
-@given(st.lists(st.integers(0, 2**64 - 1), max_size=5))
-def test_generators_are_numpys_default_ones(seeds):
-    def draws(rng):
-        copy, children = pickle.loads(pickle.dumps(rng)), rng.spawn(1) + rng.spawn(1)
-        words = rng.bit_generator.seed_seq.generate_state(3).tolist()
-        return [words, *(each.random(2).tolist() for each in (rng, copy, *children))]
-
-    ours = generators(np.array(seeds, np.uint64))
-    assert list(map(draws, ours)) == [draws(np.random.default_rng(seed)) for seed in seeds]
 
 
 @pytest.mark.parametrize(

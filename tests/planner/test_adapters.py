@@ -8,7 +8,18 @@ import pytest
 from helpers import assert_resumes_everywhere, everything, sequences_of
 
 import pipeline
-from pipeline.training.recipes import Epoch, shard_counts, share_of, without_shards
+from pipeline.iteration.iterator import DatasetIterator
+from pipeline.planner.sharding import shard_counts, without_shards
+
+
+class Part:
+    """An epoch or a worker's share of a dataset, as the PyTorch adapter asks for it."""
+
+    def __init__(self, dataset, **options):
+        self.dataset, self.options = dataset, options
+
+    def __iter__(self):
+        return DatasetIterator(self.dataset._stage, self.dataset._ahead, **self.options)
 
 
 def noisy(example, rng):
@@ -34,7 +45,7 @@ RECIPES = {
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_workers_that_take_turns_give_the_same_outputs(recipe, count, small_windows):
     dataset = RECIPES[recipe]().prefetch(threads=0)
-    shares = [pipeline.Dataset(share_of(dataset._stage, count, i)) for i in range(count)]
+    shares = [Part(dataset, worker=(count, i)) for i in range(count)]
     turns = chain.from_iterable(zip_longest(*map(everything, shares)))
     assert [output for output in turns if output is not None] == everything(dataset)
     assert_resumes_everywhere(shares[1], every=2)
@@ -44,13 +55,13 @@ def test_workers_divide_the_calls_of_a_map_before_the_batch():
     calls = []
     dataset = examples().map(lambda e: calls.append(1) or e).repeat(2).batch(4)
     for index in range(3):
-        list(pipeline.Dataset(share_of(dataset._stage, 3, index)))
+        list(Part(dataset, worker=(3, index)))
     assert len(calls) == 2 * 41
 
 
 def test_an_epoch_is_that_pass_of_repeat():
     dataset = examples().shuffle(seed=3).map(noisy, seed=1).batch(4).shard(2, 0)
-    epochs = [pipeline.Dataset(Epoch(dataset._stage, number)) for number in range(3)]
+    epochs = [Part(dataset, epoch=number) for number in range(3)]
     assert everything(chain(*epochs)) == everything(dataset.repeat(3))
     assert everything(epochs[1]) != everything(epochs[0])
     assert_resumes_everywhere(epochs[2])

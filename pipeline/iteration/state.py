@@ -10,13 +10,14 @@ from pipeline.engine.stage import Stage
 STATE_VERSION = 1
 
 
-def recipe_of(stage: Stage) -> list[str]:
+def recipe_of(stage: Stage, epoch: int) -> list[str]:
     """Each stage's name, with a digest of its parameters."""
-    stages = list(stage.lineage())
-    return [
-        f"{each.name}:{_digest(each.state_parameters(stages[i + 1 :]))}"
-        for i, each in enumerate(stages)
-    ]
+    described = []
+    for each in stage.lineage():
+        parameters = getattr(each, "state_parameters", each.parameters)()
+        any_ranks = getattr(each, "any_ranks", False) and not epoch
+        described.append(f"{each.name}:{_digest({} if any_ranks else parameters)}")
+    return described + [f"epoch:{_digest({'number': epoch})}"] * bool(epoch)
 
 
 def _digest(parameters: dict[str, Any]) -> str:

@@ -5,61 +5,29 @@ from __future__ import annotations
 import os
 import weakref
 from collections import Counter
-from collections.abc import Generator, Iterator, Mapping
-from contextlib import closing
+from collections.abc import Iterator, Mapping
+from functools import cached_property
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
 
-from pipeline.columns.table import EMPTY, Columns, Table
-from pipeline.engine.block import BLOCK_BYTES, START, Block, Counts, Position, split_blocks
+from pipeline.columns.table import EMPTY
+from pipeline.engine.block import START, Block, Counts, Position
 from pipeline.engine.pool import Stopped
-from pipeline.engine.stage import Request, Stage
-from pipeline.engine.state import load_state, recipe_of, save_state
+from pipeline.engine.stage import Request, Stage, outputs_of
 from pipeline.engine.threads import Workers
-
-_GATHER_BYTES = 6 * BLOCK_BYTES  # Smaller pieces lose time handing the GIL to and fro.
-_READY_BYTES, _READY_BLOCKS = 32 << 20, 256
-
-
-class ReadAhead(NamedTuple):
-    """How much work happens ahead of the caller. None of it changes the output."""
-
-    threads: int | None = None
-    outputs: int | None = None
-
-
-def gathered_blocks(
-    stage: Stage, workers: Workers, ahead: ReadAhead, position: Position = START
-) -> Iterator[Block]:
-    """The stage's blocks with their plans carried out, in arrays that belong to the caller."""
-
-    def planned() -> Generator[Block, None, None]:
-        with closing(stage.open(Request(workers), position)) as blocks:
-            yield from split_blocks(blocks, _GATHER_BYTES)
-
-    def share(block: Block) -> float:
-        if ahead.outputs:
-            return max(len(block.table), 1) / ahead.outputs
-        size = int(block.table.row_bytes().sum()) + 64 * len(block.table)
-        return max(size / _READY_BYTES, 1 / _READY_BLOCKS)
-
-    def gather(block: Block) -> Block:
-        return block._replace(table=handed_over(block.table))
-
-    return workers.map_ahead(gather, planned(), "gather", share)
-
-
-def handed_over(table: Table) -> Columns:
-    """The table in arrays that share nothing with a source's."""
-    return table.owned() if isinstance(table, Columns) else table.gather()
+from pipeline.iteration.outputs import ReadAhead, gathered_blocks
+from pipeline.iteration.state import load_state, recipe_of, save_state
+from pipeline.planner.planner import plan
 
 
 class DatasetIterator:
     """Yields a dict for each example, packed row or batch, and saves and restores its place."""
 
-    def __init__(self, stage: Stage, ahead: ReadAhead) -> None:
-        self._stage, self._ahead = stage.refreshed(), ahead
-        self._recipe: list[str] | None = None
+    def __init__(
+        self, recipe: Stage, ahead: ReadAhead, epoch: int = 0, worker: tuple[int, int] | None = None
+    ) -> None:
+        self._recipe, self._ahead = recipe.refreshed(), ahead
+        self._epoch, self._worker = epoch, worker
         self._blocks: Iterator[Block] | None = None
         self._workers = Workers(0)
         self._rows: Iterator[dict[str, Any]]
@@ -96,7 +64,8 @@ class DatasetIterator:
         finally:
             seconds = self._workers.seconds
             seconds["waiting"] = seconds.get("waiting", 0) + perf_counter() - started
-        self._block, self._delivered, self._rows = block, 0, self._stage.outputs(block.table)
+        self._block, self._delivered = block, 0
+        self._rows = iter(outputs_of(self._stage, block.table))
         self._counts.update(block.counts)
 
     def _start(self) -> None:
@@ -106,7 +75,8 @@ class DatasetIterator:
         self._workers.seconds = seconds.copy()
         # Runs when the iterator is dropped and when the interpreter exits, too.
         self._finalizer = weakref.finalize(self, _stop_if_ours, self._workers, self._pid)
-        self._blocks = gathered_blocks(self._stage, self._workers, self._ahead, self._position())
+        request = Request(self._workers, self._epoch, self._epoch)
+        self._blocks = gathered_blocks(self._stage, request, self._ahead, self._position())
 
     def _stop(self) -> None:
         if self._blocks is not None:
@@ -124,18 +94,21 @@ class DatasetIterator:
     def _position(self) -> Position:
         return self._block.position_after(self._delivered)
 
+    @cached_property
+    def _stage(self) -> Stage:
+        return plan(self._recipe, self._workers, worker=self._worker)
+
+    @cached_property
     def _described(self) -> list[str]:
-        if self._recipe is None:
-            self._recipe = recipe_of(self._stage)
-        return self._recipe
+        return recipe_of(plan(self._recipe, worker=self._worker), self._epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last output delivered, as a small dict that JSON can hold."""
-        return save_state(self._described(), self._position(), self._counts)
+        return save_state(self._described, self._position(), self._counts)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Goes on from a saved place. Raises `ValueError` if it belongs to another recipe."""
-        self._move_to(*load_state(self._described(), state))
+        self._move_to(*load_state(self._described, state))
         self._closed = False
 
     get_state = state_dict

@@ -1,0 +1,1 @@
+"""Iterating over a recipe, and saving and restoring the place in it."""

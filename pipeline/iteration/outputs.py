@@ -1,0 +1,45 @@
+"""The last step of every recipe: carrying out its plans, ahead of the caller."""
+
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from typing import NamedTuple
+
+from pipeline.columns.table import Columns, Table
+from pipeline.engine.block import BLOCK_BYTES, START, Block, Position, split_blocks
+from pipeline.engine.stage import Request, Stage
+
+_GATHER_BYTES = 6 * BLOCK_BYTES  # Smaller pieces lose time handing the GIL to and fro.
+_READY_BYTES, _READY_BLOCKS = 32 << 20, 256
+
+
+class ReadAhead(NamedTuple):
+    """How much work happens ahead of the caller. None of it changes the output."""
+
+    threads: int | None = None
+    outputs: int | None = None
+
+
+def gathered_blocks(
+    stage: Stage, request: Request, ahead: ReadAhead, position: Position = START
+) -> Iterator[Block]:
+    """The stage's blocks with their plans carried out, in arrays that belong to the caller."""
+
+    def planned() -> Generator[Block, None, None]:
+        with closing(stage.open(request, position)) as blocks:
+            yield from split_blocks(blocks, _GATHER_BYTES)
+
+    def share(block: Block) -> float:
+        if ahead.outputs:
+            return max(len(block.table), 1) / ahead.outputs
+        size = int(block.table.row_bytes().sum()) + 64 * len(block.table)
+        return max(size / _READY_BYTES, 1 / _READY_BLOCKS)
+
+    def gather(block: Block) -> Block:
+        return block._replace(table=handed_over(block.table))
+
+    return request.workers.map_ahead(gather, planned(), "gather", share)
+
+
+def handed_over(table: Table) -> Columns:
+    """The table in arrays that share nothing with a source's."""
+    return table.owned() if isinstance(table, Columns) else table.gather()

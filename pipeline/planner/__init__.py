@@ -1,0 +1,1 @@
+"""Turning the recipe that a user wrote into the stages that run."""

@@ -1,0 +1,88 @@
+"""Where a `shard` runs, and by which strategy."""
+
+from dataclasses import replace
+
+from pipeline.engine.stage import Stage, Transform
+from pipeline.planner.walking import Later, is_row_work, rewritten
+from pipeline.stages.order.cut import Cut, Take
+from pipeline.stages.order.repeat import Repeat
+from pipeline.stages.order.shuffle import Reshuffle, Shuffle
+from pipeline.stages.shard.base import Shard
+from pipeline.stages.shard.batches import DealBatches
+from pipeline.stages.shard.rows import DealRows, DivideChunks
+
+_EVEN_CHUNKS = 16  # With this many chunks each, the ranks' parts are about equal.
+
+
+def place_shard(shard: Shard) -> Stage:
+    """Moves the shard in front of the stages that can run on this rank's part alone."""
+    stage = shard.upstream
+    if stage.facts.level == "examples":
+        if isinstance(stage, Repeat):  # Each pass is divided in the same way.
+            return replace(stage, upstream=place_shard(replace(shard, upstream=stage.upstream)))
+        return shard
+    functions: list[Transform] = []
+    orderings: list[Transform] = []
+    while isinstance(stage, Transform) and stage.upstream.facts.level == stage.facts.level:
+        if is_row_work(stage):
+            functions.append(stage)
+        elif isinstance(stage, Repeat | Reshuffle | Cut):
+            orderings.append(stage)
+        else:
+            break
+        stage = stage.upstream
+    for each in (*reversed(orderings), shard, *reversed(functions)):
+        stage = replace(each, upstream=stage)
+    return stage
+
+
+def with_strategies(recipe: Stage, *, alone: bool) -> Stage:
+    """Replaces each shard by its strategy. Unless `alone`, workers will divide the outputs."""
+
+    def strategy(stage: Stage, later: Later) -> Stage:
+        if not isinstance(stage, Shard):
+            return stage
+        given = stage.upstream, stage.num_shards, stage.index, stage.drop_remainder
+        if divides_evenly(stage):
+            return DivideChunks(*given)
+        any_ranks = alone and all(map(_passes_positions_on, later))
+        held = any(isinstance(each, Shuffle) for each in later)
+        if stage.facts.level != "batches":
+            repeated = any(isinstance(each, Repeat) for each in later)
+            return DealRows(*given, any_ranks=any_ranks, held=held, repeated=repeated)
+        facts = (each.facts for each in stage.lineage())
+        filtered = any(f.level == "batches" and f.by_row and not f.keeps_rows for f in facts)
+        return DealBatches(*given, any_ranks=any_ranks, held=held, after_filter=filtered)
+
+    return rewritten(recipe, strategy)
+
+
+def divides_evenly(shard: Shard) -> bool:
+    """Whether the ranks get about equal parts by dividing the source's chunks among them."""
+    if shard.facts.level != "examples" or shard.drop_remainder:
+        return False
+    if (chunks := shard.upstream.chunks) is None:
+        return False
+    whole_files = next(shard.lineage()).facts.streams and len(chunks) % shard.num_shards == 0
+    return whole_files or len(chunks) >= _EVEN_CHUNKS * shard.num_shards
+
+
+def _passes_positions_on(stage: Stage) -> bool:
+    """Whether the stage turns a count of its own rows into one of its input's; see `advanced`."""
+    plain = stage.facts.level != "examples" and (is_row_work(stage) or isinstance(stage, Take))
+    return plain or isinstance(stage, Repeat)
+
+
+def shard_counts(recipe: Stage) -> list[int]:
+    """The `num_shards` of each `shard` in the recipe."""
+    return [stage.num_shards for stage in recipe.lineage() if isinstance(stage, Shard)]
+
+
+def without_shards(recipe: Stage, num_shards: int) -> Stage:
+    """The recipe with every `shard` into so many parts left out."""
+
+    def unsharded(stage: Stage, later: Later) -> Stage:
+        is_match = isinstance(stage, Shard) and stage.num_shards == num_shards
+        return stage.inputs[0] if is_match else stage
+
+    return rewritten(recipe, unsharded)

@@ -1,0 +1,59 @@
+"""`shard` as the user wrote it. The planner replaces it with one of the strategies beside this."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from pipeline.columns.groups import Groups
+from pipeline.columns.table import Table
+from pipeline.engine.block import Position, Steps
+from pipeline.engine.facts import Facts
+from pipeline.engine.fields import SETTING
+from pipeline.engine.stage import Request, Transform
+from pipeline.engine.windows import WindowReader
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Shard(Transform):
+    name = "shard"
+    num_shards: int
+    index: int
+    drop_remainder: bool = False
+
+    def steps(self, request: Request, state: Any) -> Steps:
+        raise TypeError("a recipe with a shard must go through the planner before it runs")
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Dealing(Shard):
+    """Every rank reads the same stream, and keeps one output of each round of `num_shards`."""
+
+    # Whether the iterator's position reaches this stage, which can then resume on any ranks.
+    any_ranks: bool = field(default=False, metadata=SETTING)
+    # Whether a later shuffle holds its outputs, which must then not keep other ranks' in memory.
+    held: bool = field(default=False, metadata=SETTING)
+
+    def describe(self) -> Facts:
+        return self.upstream.facts.inherited(counts_rounds=self.any_ranks)
+
+    @property
+    def length(self) -> int | None:
+        rows = self.upstream.length
+        if rows is None:
+            return None
+        return rows // self.num_shards if self.drop_remainder else -(-rows // self.num_shards)
+
+    def reader(self, request: Request, position: Position) -> WindowReader:
+        # Every rank must see the same stream, whatever seed a later shuffle of its own has.
+        request = request.in_order()._replace(sharded=True)
+        return WindowReader(
+            self.upstream, request, position, across_passes=self.facts.level != "examples"
+        )
+
+    def without_remainder(self, table: Table) -> tuple[Table, dict[str, int]]:
+        """The table less an incomplete last round, if that is to be dropped, and its count."""
+        kept = len(table) - len(table) % self.num_shards
+        if not self.drop_remainder or kept == len(table):
+            return table, {}
+        rest = table.take(slice(kept, None))
+        dropped = int(rest.example_counts().sum()) if isinstance(rest, Groups) else len(rest)
+        return table.take(slice(0, kept)), {"filtered/shard_remainder": dropped}
