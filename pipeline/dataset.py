@@ -17,6 +17,7 @@ from pipeline.engine.threads import Workers
 from pipeline.iteration.iterator import DatasetIterator
 from pipeline.iteration.outputs import ReadAhead, gathered_blocks, handed_over
 from pipeline.planner.planner import plan
+from pipeline.printing import INDENT, printed_as_called
 from pipeline.sources.files.finding import PathLike
 from pipeline.stages.order.cut import Skip, Take
 from pipeline.stages.order.enumerate import Enumerate
@@ -40,6 +41,7 @@ class Dataset:
 
     def __init__(self, stage: Stage, ahead: ReadAhead | None = None) -> None:
         self._stage, self._ahead = stage, ahead or ReadAhead()
+        self._calls: tuple[str, ...] = (f"<{stage.name}>",)  # See `printed_as_called`.
 
     def _then(self, stage: Stage) -> Dataset:
         return Dataset(stage, self._ahead)
@@ -92,7 +94,7 @@ class Dataset:
         return True
 
     def __repr__(self) -> str:
-        return "\n  .".join(map(repr, self._stage.lineage()))
+        return f"\n{INDENT}.".join(self._calls)
 
     def to_torch(self) -> Any:
         """An `IterableDataset` of tensors, for `DataLoader(..., batch_size=None)`."""
@@ -113,10 +115,12 @@ class Dataset:
 
     # Row by row.
 
+    @printed_as_called
     def map(self, fn: Function, *, seed: int | None = None, threads: int | None = None) -> Dataset:
         """Replaces each output, a dict, with `fn(output)`, or `fn(output, rng)` given a `seed`."""
         return self._then(Map(self._stage, fn, *_call_options(seed, threads)))
 
+    @printed_as_called
     def map_blocks(
         self, fn: Function, *, seed: int | None = None, threads: int | None = None
     ) -> Dataset:
@@ -124,6 +128,7 @@ class Dataset:
         stage = Map if self._stage.facts.level == "batches" else MapBlocks
         return self._then(stage(self._stage, fn, *_call_options(seed, threads)))
 
+    @printed_as_called
     def filter(
         self,
         fn: Function,
@@ -135,6 +140,7 @@ class Dataset:
         """Keeps the outputs for which `fn` is true. `stats` counts the rest under `reason`."""
         return self._then(Filter(self._stage, fn, *_call_options(seed, threads), reason))
 
+    @printed_as_called
     def select(self, *columns: str | Iterable[str]) -> Dataset:
         """Keeps only these columns."""
         names = tuple(name for each in columns for name in _names(each))
@@ -142,14 +148,17 @@ class Dataset:
             raise ValueError("select needs at least one column")
         return self._then(Select(self._stage, names))
 
+    @printed_as_called
     def rename(self, columns: Mapping[str, str] | None = None, /, **more: str) -> Dataset:
         """Renames columns, given as `{"old": "new"}` or `old="new"`, with their segment columns."""
         return self._then(Rename(self._stage, {**(columns or {}), **more}))
 
+    @printed_as_called
     def enumerate(self, column: str = "index") -> Dataset:
         """Numbers the outputs from 0, in the order that they have here."""
         return self._then(Enumerate(self._stage, column))
 
+    @printed_as_called
     def tokenize(self, tokenizer: Any, *, bos: bool = False, eos: bool = True) -> Dataset:
         """Turns every text column, or those in `{column: tokenizer}`, into int32 ids."""
         from pipeline.stages.rowwise.tokenize import Tokenize
@@ -163,6 +172,7 @@ class Dataset:
             tokenizer = as_tokenizer(tokenizer)
         return self._then(Tokenize(self._stage, tokenizer, bool(bos), bool(eos)))
 
+    @printed_as_called
     def tokenize_completion(
         self,
         tokenizer: Any,
@@ -181,6 +191,7 @@ class Dataset:
             tokenize_completion(self._stage, encoder, prompt, completion, bool(bos), bool(eos))
         )
 
+    @printed_as_called
     def tokenize_chat(
         self,
         tokenizer: Any,
@@ -202,6 +213,7 @@ class Dataset:
 
     # Order.
 
+    @printed_as_called
     def shuffle(self, *, seed: int = 0, buffer_size: int | None = None) -> Dataset:
         """Reads the source's chunks in a random order, and shuffles within windows of them.
 
@@ -210,18 +222,22 @@ class Dataset:
         size = optional_whole("buffer_size", buffer_size)
         return self._then(Shuffle(self._stage, whole("seed", seed, None), size))
 
+    @printed_as_called
     def repeat(self, count: int | None = None) -> Dataset:
         """`count` passes, or endless ones. Each has a new order and new random draws."""
         return self._then(Repeat(self._stage, optional_whole("count", count, 0)))
 
+    @printed_as_called
     def take(self, count: int) -> Dataset:
         """The first `count` outputs. Of a finite dataset, the same ones in every pass."""
         return self._then(Take(self._stage, whole("count", count, 0)))
 
+    @printed_as_called
     def skip(self, count: int) -> Dataset:
         """All but the first `count` outputs: exactly those that `take(count)` leaves out."""
         return self._then(Skip(self._stage, whole("count", count, 0)))
 
+    @printed_as_called
     def shard(self, num_shards: int, index: int, *, drop_remainder: bool = False) -> Dataset:
         """Part `index` of `num_shards` disjoint ones.
 
@@ -234,6 +250,7 @@ class Dataset:
             raise ValueError(f"shard: index must be below num_shards ({count}), not {index}")
         return self._then(Shard(self._stage, count, index, bool(drop_remainder)))
 
+    @printed_as_called
     def snapshot(
         self,
         path: PathLike,
@@ -287,6 +304,7 @@ class Dataset:
             build_snapshots(self._planned(workers), workers, executor, progress)
         return self
 
+    @printed_as_called
     def prefetch(self, buffer_size: int | None = None, *, threads: int | None = None) -> Dataset:
         """Sets, for the whole recipe, how far and with how many threads it works ahead.
 
@@ -302,6 +320,7 @@ class Dataset:
 
     # Shape.
 
+    @printed_as_called
     def pack(
         self,
         lengths: Mapping[str, int],
@@ -335,6 +354,7 @@ class Dataset:
             )
         )
 
+    @printed_as_called
     def bucket(
         self,
         upper_bounds: Sequence[int] | None = None,
@@ -378,6 +398,7 @@ class Dataset:
             )
         )
 
+    @printed_as_called
     def batch(
         self,
         size: int,

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 
 from pipeline.dataset import Dataset
 from pipeline.engine.checks import whole
+from pipeline.printing import printed_as_called
 from pipeline.stages.order.mix import Mix
 
 
+@printed_as_called
 def mix(
     datasets: Sequence[Dataset],
     weights: Sequence[float] | None = None,

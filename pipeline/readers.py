@@ -10,6 +10,7 @@ from pipeline.columns.conversion import as_column
 from pipeline.dataset import Dataset
 from pipeline.engine.checks import by_column, whole
 from pipeline.errors import DataError
+from pipeline.printing import printed_as_called
 from pipeline.sources.arrays import Arrays
 from pipeline.sources.bad_records import skips_bad
 from pipeline.sources.files.finding import Files, Patterns
@@ -22,6 +23,7 @@ Names = Sequence[str] | str | None
 Dtypes = Mapping[str, Any] | None
 
 
+@printed_as_called
 def read_text(
     files: Patterns,
     *,
@@ -42,6 +44,7 @@ def read_text(
     return Dataset(read_lines(Files.find(files), PlainText(), *reading))
 
 
+@printed_as_called
 def read_tsv(
     files: Patterns,
     columns: Names = None,
@@ -75,6 +78,7 @@ def read_tsv(
     return _read_table("read_tsv", Files.find(files), options, dtypes, reading)
 
 
+@printed_as_called
 def read_csv(
     files: Patterns,
     columns: Names = None,
@@ -98,6 +102,7 @@ def read_csv(
     return _read_table("read_csv", Files.find(files), options, dtypes, reading)
 
 
+@printed_as_called
 def read_jsonl(
     files: Patterns,
     columns: Names = None,
@@ -128,6 +133,7 @@ def read_jsonl(
     return Dataset(read_lines(found, format, encoding, limit, skip and bool(format.types)))
 
 
+@printed_as_called
 def read_parallel(
     files: Mapping[str, Patterns],
     *,
@@ -153,6 +159,7 @@ def read_parallel(
     return Dataset(kind(found, _names(list(sides)) or (), encoding, skip, limit))
 
 
+@printed_as_called
 def read_parquet(
     files: Patterns, columns: Names = None, *, dtypes: Dtypes = None, bad_records: str = "error"
 ) -> Dataset:
@@ -167,6 +174,7 @@ def read_parquet(
     return Dataset(Parquet(Files.find(files), _names(columns), types, skips_bad(bad_records)))
 
 
+@printed_as_called
 def from_arrow(
     table: Any, columns: Names = None, *, dtypes: Dtypes = None, bad_records: str = "error"
 ) -> Dataset:
@@ -184,12 +192,14 @@ def from_arrow(
     return Dataset(ArrowTable(arrays, types, skips_bad(bad_records), rows))
 
 
+@printed_as_called
 def from_arrays(columns: Mapping[str, Any]) -> Dataset:
     """Examples from arrays, `Ragged`s, or lists of strings, numbers or sequences."""
     given = by_column("from_arrays' argument", columns)
     return Dataset(Arrays({name: as_column(name, values) for name, values in given.items()}))
 
 
+@printed_as_called
 def from_iterable(factory: Callable[[], Iterable[Mapping[str, Any]]]) -> Dataset:
     """The dicts that `factory()` yields. Each pass calls it again, and must get the same ones."""
     from pipeline.sources.iterable import FromIterable

@@ -12,6 +12,7 @@ from pipeline.lingvo.pairs import SIDES, Arrange, FilterPairs, Truncate
 from pipeline.lingvo.params import Params
 from pipeline.lingvo.passes import Cycle
 from pipeline.lingvo.patterns import find_sources, mixing_groups, read_columns, read_protos
+from pipeline.printing import call_text
 from pipeline.sources.files.finding import Files
 from pipeline.stages.order.mix import Mix
 from pipeline.stages.order.repeat import Repeat
@@ -36,6 +37,7 @@ class TextPackedInput(Dataset):
     def __init__(self, file_pattern: Any, **params: Any) -> None:
         self.params = Params.of({"file_pattern": file_pattern, **params})
         super().__init__(_Recipe(self.params).build())
+        self._calls = (call_text(type(self).__name__, (file_pattern,), params),)
 
     @property
     def global_batch_size(self) -> int:

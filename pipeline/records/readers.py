@@ -2,6 +2,7 @@
 
 from pipeline.dataset import Dataset
 from pipeline.engine.checks import whole
+from pipeline.printing import printed_as_called
 from pipeline.records.proto.example import Examples, ReadingSpec
 from pipeline.records.proto.features import Features, checked_features
 from pipeline.records.proto.inference import first_records, infer_spec
@@ -13,6 +14,7 @@ from pipeline.sources.files.finding import Files, PathLike, Patterns
 from pipeline.sources.files.streams import MAX_RECORD_BYTES
 
 
+@printed_as_called
 def read_tfrecord(
     files: Patterns,
     features: Features | None = None,
@@ -37,6 +39,7 @@ def read_tfrecord(
     return Dataset(source) if raw else _examples(source, reading, skip_bad)
 
 
+@printed_as_called
 def read_split(
     folder: PathLike,
     split: str,

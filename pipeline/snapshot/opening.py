@@ -1,12 +1,14 @@
 """`read_snapshot`: a finished snapshot as a dataset, without the recipe that made it."""
 
 from pipeline.dataset import Dataset
+from pipeline.printing import printed_as_called
 from pipeline.snapshot.options import pinned_prefix, read_options
 from pipeline.snapshot.source import Stored
 from pipeline.snapshot.store.catalog import current
 from pipeline.sources.files.finding import PathLike
 
 
+@printed_as_called
 def read_snapshot(
     path: PathLike,
     *,

@@ -65,9 +65,7 @@ def inputs(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", RELEASED)
-def test_a_state_of_0_3_0_delivers_exactly_what_was_unread(inputs, name, request):
-    if name == "repeated rows dealt":
-        request.applymarker(pytest.mark.xfail(reason="rows to skip are lost at the end of a pass"))
+def test_a_state_of_0_3_0_delivers_exactly_what_was_unread(inputs, name):
     if "Parquet" in name:
         pytest.importorskip("pyarrow")
     dealt = released_recipes.dealt_recipes(inputs).get(name)

@@ -13,6 +13,7 @@ from pipeline.dataset import Dataset
 from pipeline.engine.checks import whole
 from pipeline.engine.threads import Workers
 from pipeline.errors import DataError
+from pipeline.printing import printed_as_called
 from pipeline.records.proto.example import ReadingSpec
 from pipeline.records.proto.features import Features, FixedLenFeature, checked_features
 from pipeline.records.proto.inference import first_records, infer_spec
@@ -99,6 +100,7 @@ def _frame_records(fields: dict[str, np.ndarray]) -> ValueBlock:
     return {name: Values(name, column) for name, column in columns.items()}, count
 
 
+@printed_as_called
 def read_clips(
     folder: PathLike,
     split: str,

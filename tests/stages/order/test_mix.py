@@ -57,9 +57,16 @@ def test_the_seed_changes_the_order():
     assert column(mix(sources, seed=0), "ids") != column(mix(sources, seed=1), "ids")
 
 
-def test_repr_shows_each_recipe():
-    assert repr(mix([source(1, 1, 1).repeat(), source(1, 1, 2)], [1, 2])) == (
-        "mix([from_arrays().repeat(), from_arrays()], weights=(1.0, 2.0))"
+def test_a_recipe_prints_as_it_was_written_with_a_source_to_a_line():
+    first, second = (from_arrays({"x": range(size)}) for size in (3, 4))
+    assert repr(mix([first.repeat(), second], [1, 2]).batch(2).map(dict).shard(2, index=1)) == (
+        "mix([\n"
+        "    from_arrays({'x': range(0, 3)}).repeat(),\n"
+        "    from_arrays({'x': range(0, 4)}),\n"
+        "], [1, 2])\n"
+        "  .batch(2)\n"
+        "  .map(dict)\n"
+        "  .shard(2, index=1)"
     )
 
 

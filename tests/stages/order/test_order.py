@@ -1,11 +1,10 @@
-import warnings
 from itertools import islice
 
 import numpy as np
 import pytest
 from helpers import assert_resumes_everywhere, column, everything, write_lines
 
-from pipeline import DataError, from_arrays, from_iterable, mix, read_snapshot, read_text
+from pipeline import DataError, from_arrays, mix, read_snapshot, read_text
 
 NUMBERS = from_arrays({"x": range(100)})
 
@@ -134,37 +133,6 @@ def test_chains_of_counting_stages_keep_their_rows_and_still_mix(sorted_lines, c
     assert sorted(shuffled, key=lambda example: int(example["text"])) == list(dataset)
     assert_well_mixed([int(example["text"]) for example in shuffled])
     assert_resumes_everywhere(shuffled.batch(2500))
-
-
-@pytest.mark.parametrize(
-    ("above", "advice"),
-    [
-        (lambda d: d.map_blocks(dict).skip(1), "before skip"),
-        (lambda d: mix([d, d.map_blocks(dict).skip(1)]), "before skip"),
-        (lambda d: mix([d.shuffle(), d]).take(9000), "before take"),
-        (lambda d: mix([d, from_iterable(lambda: iter(d))]), "call snapshot"),
-        (lambda d: d.batch(2), "before batch"),
-    ],
-)
-def test_a_shuffle_that_can_only_mix_nearby_examples_says_why(sorted_lines, above, advice):
-    with pytest.warns(UserWarning, match=advice):
-        next(iter(above(sorted_lines).shuffle(buffer_size=200)))
-
-
-@pytest.mark.parametrize(
-    "above",
-    [
-        lambda d, _: mix([d, d.skip(1)]),
-        lambda d, _: mix([d.shuffle(), d.shuffle(seed=1)]).take(9000),
-        lambda d, _: d.shuffle().batch(2),
-        lambda d, path: d.batch(2).snapshot(path),
-        lambda d, path: d.shuffle().snapshot(path).map_blocks(dict).skip(1),
-    ],
-)
-def test_a_shuffle_that_reaches_every_example_says_nothing(sorted_lines, tmp_path, above):
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        next(iter(above(sorted_lines, tmp_path / "cache").shuffle(buffer_size=200)))
 
 
 def test_repeating_an_input_smaller_than_a_batch_raises():

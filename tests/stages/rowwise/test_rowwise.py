@@ -73,12 +73,9 @@ def test_a_function_that_returns_the_wrong_thing():
 
 
 def test_repr_shows_the_recipe():
-    assert repr(PAIRS.map(dict).shuffle(seed=3).batch(2)).split("\n  .") == [
-        "from_arrays()",
-        "map(dict)",
-        "shuffle(seed=3)",
-        "batch(size=2)",
-    ]
+    calls = repr(PAIRS.map(dict).shuffle(seed=3).batch(2)).split("\n  .")
+    assert calls[0].startswith("from_arrays({")
+    assert calls[1:] == ["map(dict)", "shuffle(seed=3)", "batch(2)"]
 
 
 def test_a_stop_iteration_in_a_function_is_an_error_and_not_the_end():
