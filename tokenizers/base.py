@@ -15,7 +15,7 @@ from pipeline.columns.hashing import scramble
 from pipeline.tokenizers.lazy import lazy
 from pipeline.tokenizers.lingvo.interface import LingvoInterface
 from pipeline.tokenizers.lists import Texts, as_text, compact, parts_of
-from pipeline.tokenizers.parts import PART_BYTES, encode_in_parts, parts_of_block
+from pipeline.tokenizers.parts import PART_BYTES, encode_in_parts, no_cuts, parts_of_block
 from pipeline.tokenizers.rows import Room
 from pipeline.tokenizers.threads import default_threads, run_all
 
@@ -126,7 +126,7 @@ class Tokenizer(LingvoInterface):
         A long text is encoded in parts if it has such places. The stretch may begin and end
         within a character.
         """
-        return np.zeros(0, np.intp)
+        return no_cuts(data)
 
     def _sample(self, texts: Text, room: Room, keys: np.ndarray) -> Ragged:
         """Takes the place of `_encode` in a tokenizer that samples."""

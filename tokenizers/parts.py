@@ -18,6 +18,10 @@ _CUT_BYTES, _STRETCH_BYTES = 1 << 18, 1 << 12
 CutFinder = Callable[[np.ndarray], np.ndarray]
 
 
+def no_cuts(data: np.ndarray) -> np.ndarray:
+    return np.zeros(0, np.intp)
+
+
 def parts_of_block(texts: Text) -> list[slice]:
     return slices_of_size(texts.lengths, PART_BYTES + PART_BYTES // 2)
 

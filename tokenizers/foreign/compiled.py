@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import json
 from abc import abstractmethod
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from pipeline.columns import Ragged, Text
 from pipeline.columns.spans import offsets_of
 from pipeline.tokenizers.base import Tokenizer
-from pipeline.tokenizers.cache.table import WordCache
+from pipeline.tokenizers.bpe.from_hugging_face import HuggingFaceBpe
+from pipeline.tokenizers.bpe.from_tiktoken import TiktokenBpe
 from pipeline.tokenizers.files import digest
-from pipeline.tokenizers.foreign.words import is_separable, splits_before_spaces, through_cache
+from pipeline.tokenizers.foreign.words import CachedWords, is_separable, splits_before_spaces
 from pipeline.tokenizers.lazy import lazy
+from pipeline.tokenizers.parts import no_cuts
 from pipeline.tokenizers.rows import Room, ids_from_lists, spans_ended_by
 
-_LEAST_FOR_CACHE, _WORDS_A_TEXT = 1 << 16, 256
+# The library is quicker on a block of fewer bytes than this.
+_LEAST_FOR_CACHE = 1 << 14
+_WORDS_A_TEXT = 256
 _END_OF_TEXT = "<|endoftext|>"
 # A bare Hugging Face tokenizer does not say what its special tokens are for, but their names do.
 _USUAL_NAMES = {
@@ -28,18 +32,41 @@ _USUAL_NAMES = {
 }
 
 
+class Encoder(Protocol):
+    """A quicker way to the ids that a library gives."""
+
+    #: What `Tokenizer.method` says.
+    method: str
+
+    def encode(self, texts: Text, room: Room) -> Ragged: ...
+
+    def find_cuts(self, data: np.ndarray) -> np.ndarray: ...
+
+
 class _CompiledTokenizer(Tokenizer):
-    """A library's encoder, which large blocks reach through the word cache if it allows that."""
+    """A library's tokenizer, whose large blocks go to a quicker encoder if its settings allow."""
+
+    @property
+    def method(self) -> str:
+        return self._encoder.method if self._encoder else "library"
 
     def _encode(self, texts: Text, room: Room) -> Ragged:
-        ids = None
-        if texts.lengths.sum() >= _LEAST_FOR_CACHE and self._cache:
-            ids = through_cache(self._cache, self._encode_words, texts, room)
-        return room.around(self._encode_list(texts.tolist())) if ids is None else ids
+        if texts.lengths.sum() >= _LEAST_FOR_CACHE and self._encoder:
+            return self._encoder.encode(texts, room)
+        return room.around(self._encode_list(texts.tolist()))
+
+    def _find_cuts(self, data: np.ndarray) -> np.ndarray:
+        return self._encoder.find_cuts(data) if self._encoder else no_cuts(data)
 
     @lazy
-    def _cache(self) -> WordCache | None:
-        return WordCache() if self._is_separable() else None
+    def _encoder(self) -> Encoder | None:
+        if encoder := self._numpy_encoder():
+            return encoder
+        return CachedWords(self._encode_list, self._encode_words) if self._is_separable() else None
+
+    @abstractmethod
+    def _numpy_encoder(self) -> Encoder | None:
+        """An encoder that does the library's work itself, if one supports these settings."""
 
     @abstractmethod
     def _encode_list(self, texts: list[str]) -> Ragged: ...
@@ -99,6 +126,12 @@ class HuggingFaceTokenizer(_CompiledTokenizer):
         ids = ids_from_lists([encoding.ids for encoding in encoded])
         return Ragged(ids.values, offsets_of(np.bincount(numbers, minlength=len(words))))
 
+    def _numpy_encoder(self) -> Encoder | None:
+        settings = json.loads(self._json)
+        if HuggingFaceBpe.supports(settings):
+            return HuggingFaceBpe(settings, self._splits_specials, lambda: self.backend)
+        return None
+
     def _is_separable(self) -> bool:
         return is_separable(self.backend)
 
@@ -135,6 +168,9 @@ class TiktokenTokenizer(_CompiledTokenizer):
         if len(rows) > len(words):  # A word holds that token's name.
             return self._encode_list(words)
         return rows
+
+    def _numpy_encoder(self) -> Encoder | None:
+        return TiktokenBpe(self._encoding) if TiktokenBpe.supports(self._encoding) else None
 
     def _is_separable(self) -> bool:
         return splits_before_spaces(self._encoding._pat_str)

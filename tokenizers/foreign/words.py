@@ -18,7 +18,10 @@ from pipeline.tokenizers.cache.table import TooManyNewWords, WordCache
 from pipeline.tokenizers.cache.words import LONGEST_KEY, Words
 from pipeline.tokenizers.rows import Room, cut_rows, spaced
 
-# A pattern for patterns: it knows the alternatives of GPT-2's, and of those that descend from it.
+ListEncoder = Callable[[list[str]], Ragged]
+
+# This expression matches other expressions. It knows the alternatives of GPT-2's pattern, and of
+# those that descend from it.
 _LEAD = r"(?: \?|\[\^\\r\\n\\p\{L\}\\p\{N\}\]\?\+?)?"
 _LETTERS = r"(?:\\p\{[LMN]\w?\}|\[(?:\\p\{[LMN]\w?\})+\])(?:\{1,3\}|[*+])?\+?"
 _CONTRACTION = r"(?:'[a-z]+|'?\(\?i?:['a-z|\[\]]+\)\??)"
@@ -46,8 +49,8 @@ def splits_before_spaces(pattern: str) -> bool:
 
 def is_separable(backend: Any) -> bool:
     """Whether a `tokenizers.Tokenizer` may have its words cached."""
-    normalizers = {step["type"] for step in _steps(backend.normalizer)}
-    steps = _steps(backend.pre_tokenizer)
+    normalizers = {step["type"] for step in steps_of(backend.normalizer)}
+    steps = steps_of(backend.pre_tokenizer)
     first = next((i for i, step in enumerate(steps) if step["type"] != "Digits"), None)
     if first is None or any(step["type"] not in _WITHIN_PIECES for step in steps[first + 1 :]):
         return False
@@ -64,13 +67,13 @@ def is_separable(backend: Any) -> bool:
     )
 
 
-def _steps(step: Any) -> list[Any]:
+def steps_of(step: Any) -> list[Any]:
     """The settings of a normaliser or pre-tokenizer, or of each in a sequence of them."""
     if not isinstance(step, dict | None):
         step = json.loads(step.__getstate__())
     if step and step["type"] == "Sequence":
         inner = step.get("normalizers") or step.get("pretokenizers") or ()
-        return [each for own in inner for each in _steps(own)]
+        return [each for own in inner for each in steps_of(own)]
     return [step] if step else []
 
 
@@ -90,34 +93,40 @@ def _stays_in_its_word(token: Any, normalizes: bool) -> bool:
     return not (token.rstrip or may_gain_spaces or re.search(r"\s", content))
 
 
-def through_cache(
-    cache: WordCache, encode_words: Callable[[list[str]], Ragged], texts: Text, room: Room
-) -> Ragged | None:
-    """The ids of the texts, or None if too few of their words recur."""
-    words = _words_with_their_spaces(texts)
+class CachedWords:
+    """Gives the library only the words that the cache lacks, or else whole texts if few recur."""
 
-    def encode_new(new: Bytes) -> tuple[Ragged, None]:
-        if len(new) > _MOST_NEW * len(words.spans):
-            raise TooManyNewWords
-        return encode_words(Text.from_spans(new.buffer, new.starts, new.lengths).tolist()), None
+    method = "cache"
 
-    try:
-        return words.join(cache.look_up(words.spans, encode_new)[0], room)[0]
-    except TooManyNewWords:
-        return None
+    def __init__(self, encode_texts: ListEncoder, encode_words: ListEncoder) -> None:
+        self._encode_texts, self._encode_words = encode_texts, encode_words
+        self._cache = WordCache()
 
+    def encode(self, texts: Text, room: Room) -> Ragged:
+        rows = spaced(texts, filler=0xFF, slack=LONGEST_KEY)
+        words = Words(*cut_rows(rows, self.find_cuts(rows.buffer)))
 
-def _words_with_their_spaces(texts: Text) -> Words:
-    """Cuts before a space that follows a visible character, and before a line break that follows
-    a letter or a digit. Punctuation may share a piece with line breaks."""
-    rows = spaced(texts, filler=0xFF, slack=LONGEST_KEY)
-    data = rows.buffer
-    places = np.flatnonzero(data <= ord(" "))
-    own, before = data.take(places), data.take(places - 1)
-    is_cut = (own == ord(" ")) & (before > ord(" "))
-    wide = np.flatnonzero(before > 0x7F)
-    endings = data.take(places[wide] - 2).astype(np.uint16) << 8 | before[wide]
-    is_cut[wide[np.isin(endings, _SPACE_ENDINGS)]] = False
-    breaks = np.flatnonzero((own == ord("\n")) | (own == ord("\r")))
-    is_cut[breaks] = _IS_ALPHANUMERIC[before[breaks]]
-    return Words(*cut_rows(rows, places[is_cut]))
+        def encode_new(new: Bytes) -> tuple[Ragged, None]:
+            if len(new) > _MOST_NEW * len(words.spans):
+                raise TooManyNewWords
+            texts = Text.from_spans(new.buffer, new.starts, new.lengths)
+            return self._encode_words(texts.tolist()), None
+
+        try:
+            return words.join(self._cache.look_up(words.spans, encode_new)[0], room)[0]
+        except TooManyNewWords:
+            return room.around(self._encode_texts(texts.tolist()))
+
+    @staticmethod
+    def find_cuts(data: np.ndarray) -> np.ndarray:
+        """Cuts before a space that follows a visible character, and before a line break that
+        follows a letter or a digit. Punctuation may share a piece with line breaks."""
+        places = np.flatnonzero(data[2:] <= ord(" ")) + 2
+        own, before = data.take(places), data.take(places - 1)
+        is_cut = (own == ord(" ")) & (before > ord(" "))
+        wide = np.flatnonzero(before > 0x7F)
+        endings = data.take(places[wide] - 2).astype(np.uint16) << 8 | before[wide]
+        is_cut[wide[np.isin(endings, _SPACE_ENDINGS)]] = False
+        breaks = np.flatnonzero((own == ord("\n")) | (own == ord("\r")))
+        is_cut[breaks] = _IS_ALPHANUMERIC[before[breaks]]
+        return places[is_cut]

@@ -7,26 +7,23 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizing.awkward_text import texts
+from tokenizing.bpe.models import TIKTOKEN_PATTERNS
 
 from pipeline import as_tokenizer
 from pipeline.columns import Text
 from pipeline.tokenizers.foreign import compiled
 from pipeline.tokenizers.foreign import words as foreign_words
 
-_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_LEAD, _TAIL = r"[^\r\n\p{L}\p{N}]?", r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-PATTERNS = {
-    "GPT-2": r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s",
-    "GPT-4": r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}++|\p{N}{1,3}+"
-    r"| ?[^\s\p{L}\p{N}]++[\r\n]*+|\s++$|\s*[\r\n]|\s+(?!\S)|\s",
-    "GPT-4o": f"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}?|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}?"
-    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*" + _TAIL,
-    "Llama 3": f"{_CONTRACTION}|{_LEAD}" r"\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*" + _TAIL,
-    "Qwen": f"{_CONTRACTION}|{_LEAD}" r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*" + _TAIL,
-}
+PATTERNS = {name: TIKTOKEN_PATTERNS[name] for name in ("r50k", "cl100k", "o200k", "Qwen 3.5")}
 _PARTS = [*"   \n\n\r\ta1./'sé\u0301\xa0\x85\u2003\u3000、\x1c", "<mask>", "<|endoftext|>", "<|end"]
 blocks = st.lists(st.lists(st.sampled_from(_PARTS)).map("".join) | texts, min_size=1, max_size=6)
+
+
+def without_numpy(theirs):
+    """Wraps a tokenizer as if it had a setting that byte-level BPE in NumPy does not support."""
+    ours = as_tokenizer(theirs, eos_id=0)
+    ours._numpy_encoder = lambda: None
+    return ours
 
 
 def check(ours, encode, block):
@@ -49,14 +46,14 @@ def pairs_of_bytes(pattern):
         mergeable_ranks={token: rank for rank, token in enumerate(tokens)},
         special_tokens={"<|endoftext|>": len(tokens)},
     )
-    return as_tokenizer(encoding, eos_id=0), encoding.encode_ordinary
+    return without_numpy(encoding), encoding.encode_ordinary
 
 
 @pytest.mark.parametrize("name", PATTERNS)
 @given(blocks)
 def test_tiktoken(name, block):
     ours, encode = pairs_of_bytes(PATTERNS[name])
-    assert ours._cache
+    assert ours.method == "cache"
     check(ours, encode, block)
 
 
@@ -86,16 +83,16 @@ def hugging_face(name):
         "prefix space": [cuts.ByteLevel(add_prefix_space=True)],
     }.get(name, [cuts.Split(hf.Regex(PATTERNS[name]), "isolated")] if name in PATTERNS else [])
     theirs.pre_tokenizer = cuts.Sequence([*before, as_bytes])
-    normalizers = {"BERT": cleans.BertNormalizer(), "Qwen": cleans.NFC(), "NFKC": cleans.NFKC()}
+    normalizers = {"BERT": cleans.BertNormalizer(), "Qwen 3.5": cleans.NFC(), "NFKC": cleans.NFKC()}
     theirs.normalizer = normalizers.get(name)
-    return as_tokenizer(theirs, eos_id=0), lambda text: theirs.encode(text).ids
+    return without_numpy(theirs), lambda text: theirs.encode(text).ids
 
 
 @pytest.mark.parametrize("name", ["plain", "digits", "BERT", *PATTERNS])
 @given(blocks)
 def test_hugging_face(name, block):
     ours, encode = hugging_face(name)
-    assert ours._cache
+    assert ours.method == "cache"
     check(ours, encode, block)
 
 
@@ -104,12 +101,12 @@ def test_hugging_face(name, block):
 )
 def test_what_may_depend_on_the_next_word_is_not_cached(name):
     ours, encode = hugging_face(name)
-    assert ours._cache is None
+    assert ours.method == "library"
     check(ours, encode, ["a s <mask> a\nb \xa8 a"])
 
 
 def test_the_library_sees_only_new_words_or_text_whose_words_do_not_recur():
-    ours, encode = pairs_of_bytes(PATTERNS["GPT-2"])
+    ours, encode = pairs_of_bytes.__wrapped__(PATTERNS["r50k"])
     recurring, noise = "to be or not " * 9000, " ".join(map(str, range(10**6, 10**6 + 9000)))
     with mock.patch.object(ours, "_encode_list", wraps=ours._encode_list) as whole:
         for text, calls in [(recurring, 0), (noise, 1)]:

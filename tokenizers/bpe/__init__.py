@@ -1,0 +1,1 @@
+"""Byte-level BPE in NumPy, with the ids of Hugging Face's and tiktoken's tokenizers."""
