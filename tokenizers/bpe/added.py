@@ -13,7 +13,7 @@ from pipeline.tokenizers.rows import Room, rows_holding, spaced
 from pipeline.tokenizers.search.trie import NO_ID, PieceTrie
 
 # Unicode's White_Space, which is what the library strips. Python's own idea of it is wider.
-_WHITESPACE = "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(
+WHITESPACE = "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(
     map(chr, range(0x2000, 0x200B))
 )
 
@@ -74,9 +74,9 @@ class AddedTokens:
         segments = Text.from_spans(rows.buffer, starts, lengths)
         before = owners + np.arange(len(places))  # The segment before each token.
         for index in before[self._strips_left[tokens] != 0].tolist():
-            lengths[index] = len(segments[index].rstrip(_WHITESPACE).encode())
+            lengths[index] = len(segments[index].rstrip(WHITESPACE).encode())
         for index in (before[self._strips_right[tokens] != 0] + 1).tolist():
-            kept = len(segments[index].lstrip(_WHITESPACE).encode())
+            kept = len(segments[index].lstrip(WHITESPACE).encode())
             starts[index], lengths[index] = starts[index] + lengths[index] - kept, kept
         numbers = np.arange(len(rows) + 1)
         return Segments(segments, numbers + np.searchsorted(owners, numbers), self._ids[tokens])

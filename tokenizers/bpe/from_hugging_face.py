@@ -5,7 +5,6 @@ from __future__ import annotations
 import codecs
 from collections.abc import Callable, Mapping
 from functools import cache
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -98,9 +97,7 @@ class HuggingFaceBpe:
         model = self._model
         vocab, merges = model["vocab"], model["merges"]
         byte_ids = np.array([vocab.get(letter, NO_ID) for letter in _ALPHABET], np.int32)
-        halves = np.fromiter(map(vocab.__getitem__, chain.from_iterable(merges)), np.int64)
-        merged = np.fromiter(map(vocab.__getitem__, map("".join, merges)), np.int64)
-        merger = PairMerger(halves[::2], halves[1::2], np.arange(len(merges)), merged)
+        merger = PairMerger.of_names(vocab, merges)
         whole_pieces = _by_bytes(vocab) if model["ignore_merges"] else {}
         vocabulary = Vocabulary(byte_ids, merger, whole_pieces, self._merge_long)
         bpe = ByteLevelBpe(vocabulary, self._patterns, _matching)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import heapq
-from itertools import pairwise
+from collections.abc import Mapping, Sequence
+from itertools import chain, pairwise
 
 import numpy as np
 
@@ -42,6 +43,13 @@ class PairMerger:
         self._slots = np.zeros(1 << bits, np.int32)
         self._slots[homes] = entries
         self._slots[homes[self._slots[homes] != entries]] = -1
+
+    @classmethod
+    def of_names(cls, vocab: Mapping[str, int], merges: Sequence[Sequence[str]]) -> PairMerger:
+        """The merger for the "vocab" and "merges" of a tokenizer.json."""
+        halves = np.fromiter(map(vocab.__getitem__, chain.from_iterable(merges)), np.int64)
+        merged = np.fromiter(map(vocab.__getitem__, map("".join, merges)), np.int64)
+        return cls(halves[::2], halves[1::2], np.arange(len(merges)), merged)
 
     def merge(self, words: Ragged) -> Ragged:
         """Each word's ids, given the ids of its first symbols, such as its bytes."""

@@ -13,6 +13,8 @@ from pipeline.columns.spans import offsets_of
 from pipeline.tokenizers.base import Tokenizer
 from pipeline.tokenizers.bpe.from_hugging_face import HuggingFaceBpe
 from pipeline.tokenizers.bpe.from_tiktoken import TiktokenBpe
+from pipeline.tokenizers.converted.encoder import converted_encoder
+from pipeline.tokenizers.converted.models import unigram_model_of
 from pipeline.tokenizers.files import digest
 from pipeline.tokenizers.foreign.words import CachedWords, is_separable, splits_before_spaces
 from pipeline.tokenizers.lazy import lazy
@@ -97,10 +99,7 @@ class HuggingFaceTokenizer(_CompiledTokenizer):
     def backend(self) -> Any:
         backend = self._copy()
         if self._is_unigram:
-            # The library reads scores back a last bit off, and ties would then fall otherwise.
-            model = json.loads(self._json)["model"]
-            pieces, falls_back = list(map(tuple, model["vocab"])), model["byte_fallback"]
-            backend.model = type(backend.model)(pieces, model["unk_id"], falls_back)
+            backend.model = unigram_model_of(json.loads(self._json)["model"])
         return backend
 
     def _copy(self) -> Any:
@@ -130,7 +129,7 @@ class HuggingFaceTokenizer(_CompiledTokenizer):
         settings = json.loads(self._json)
         if HuggingFaceBpe.supports(settings):
             return HuggingFaceBpe(settings, self._splits_specials, lambda: self.backend)
-        return None
+        return converted_encoder(settings, self._splits_specials, self._encode_list)
 
     def _is_separable(self) -> bool:
         return is_separable(self.backend)

@@ -22,9 +22,9 @@ _MODEL_TYPE, _SPACE_AS_SUFFIX, _BYTE_FALLBACK = 3, 24, 35
 _RULES_NAME, _RULES, _DUMMY_PREFIX, _REMOVES_SPACES, _ESCAPES_SPACES = range(1, 6)
 # No rule of these normalisers reads across whitespace or NUL.
 _STANDARD_RULES = (b"nmt_nfkc", b"nfkc", b"nmt_nfkc_cf", b"nfkc_cf", b"identity")
-_UNKNOWN_PENALTY = np.float32(10)
+UNKNOWN_PENALTY = np.float32(10)
 # Trained scores lie within about 30. Beside far larger ones, every word would count as a near-tie.
-_HUGE_SCORE = 300
+HUGE_SCORE = 300
 _FIXED_SIZES = {1: 8, 5: 4}  # Of protobuf fields, by wire type.
 _PIECE = np.dtype([("start", "i8"), ("length", "i8"), ("score", "f4"), ("type", "i4")])
 
@@ -60,7 +60,7 @@ class SpmModel:
         #: Whether every path through a text breaks before each run of spaces.
         self.breaks_at_spaces = self._shortens and np.isin(before_spaces, [0, ord(" ")]).all()
         symbols = self.pieces[self.is_symbol].values
-        suits_unigram = self.kind == UNIGRAM and np.abs(scores).max() < _HUGE_SCORE
+        suits_unigram = self.kind == UNIGRAM and np.abs(scores).max() < HUGE_SCORE
         #: Whether the text between spaces can be normalised and encoded on its own.
         self.is_separable = bool(
             self.breaks_at_spaces
@@ -73,7 +73,7 @@ class SpmModel:
         )
 
         # The library scores unknown characters below every piece.
-        unknown = scores[types == _NORMAL].min(initial=np.finfo(np.float32).max) - _UNKNOWN_PENALTY
+        unknown = scores[types == _NORMAL].min(initial=np.finfo(np.float32).max) - UNKNOWN_PENALTY
         self.byte_scores = np.where(is_continuation(np.arange(256)), 0, unknown).astype(np.float32)
         if self.kind == UNIGRAM:  # The library scores symbols by their length.
             scores = np.where(types == _USER_DEFINED, 0.1 * (texts.lengths - 1), scores)
