@@ -21,7 +21,7 @@ from promises.stages import Shard, generated
 
 import pipeline.stages
 
-_CPU_SECONDS = 5
+_CPU_SECONDS = 20
 _SHORT_STEPS = {"_STEP_ROWS": 11, "_STEP_BATCHES": 4, "_MAP_BLOCK_ROWS": 13}
 _TRIES = 8  # Some checks draw their steps, so a smaller recipe gets several chances to fail.
 

@@ -342,7 +342,9 @@ class Cut(Stage):
     def changes(self, facts, recipe):
         if facts.endless:
             return _cut_by_place(facts) | {"endless": not self.takes}
-        return {"cuts": facts.cuts + 1, "same_members": True, "loose_members": False}
+        # After a shuffle each pass has a new order, even if a snapshot stands in between.
+        changes = {"cuts": facts.cuts + 1, "same_order": facts.same_order and not facts.shuffled}
+        return changes | {"same_members": True, "loose_members": False}
 
     def apply(self, dataset, recipe, work):
         return dataset.take(self.count) if self.takes else dataset.skip(self.count)
