@@ -66,6 +66,7 @@ def examples_in(output, facts, hidden=("draw", "step")):
     Columns whose names start with one of `hidden` are left out. No oracle can predict a draw, and
     a step numbers a whole row or batch.
     """
+    require("x" in output and facts.column in output, "every output has its columns", output)
     x, column = np.asarray(output["x"]), facts.column
     real = np.asarray(output.get("example_mask", np.ones(x.shape, bool)))
     require(real.shape == x.shape, "the mask has the shape of x", f"{real.shape}, {x.shape}")

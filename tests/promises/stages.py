@@ -680,9 +680,35 @@ def _batching_changes(facts, remainder):
     return changes | {"level": "batches", "padded": padded, "loose_rows": False}
 
 
+# Stages in the order of a training recipe, each with the chance that it is there.
+_USUAL = [
+    (SeededFilter, 0.2),
+    (SeededMap, 0.3),
+    (Tokenize, 1),
+    (Snapshot, 0.15),
+    (Shuffle, 0.5),
+    (Cut, 0.25),
+    (Repeat, 0.3),
+    (Mix, 0.15),
+    (Pack, 0.6),
+    (Bucket, 0.4),
+    (Batch, 0.4),
+    (Repeat, 0.5),
+    (Shard, 0.8),
+    (Batch, 0.3),
+]
+
+
 def generated(rng):
-    """A legal recipe of up to seven stages."""
-    recipe, count = Recipe(Source.draw(rng)), rng.randint(1, 7)
+    """A legal recipe. Most have their stages in any order, and some in the usual one."""
+    recipe = Recipe(Source.draw(rng))
+    if rng.random() < 0.3:
+        recipe = Recipe(replace(recipe.source, size=rng.randint(8, 30)))
+        for kind, chance in _USUAL:
+            if rng.random() < chance and (stage := kind.draw(rng)).fits(recipe.facts):
+                recipe = recipe.then(stage)
+        return recipe
+    count = rng.randint(1, 7)
     while len(recipe.stages) < count:
         (kind,) = rng.choices(STAGES, [kind.weight for kind in STAGES])
         if (stage := kind.draw(rng)).fits(recipe.facts):
