@@ -25,6 +25,7 @@ from pipeline.snapshot.options import pinned_prefix
 from pipeline.snapshot.stage import build_snapshots
 from pipeline.snapshot.store.catalog import current, stores_at
 from pipeline.snapshot.store.store import Store, latest_in
+from pipeline.snapshot.store.sweeping import leftovers, remove
 from pipeline.snapshot.store.upkeep import verify_shard, withdraw
 
 _RECIPE = re.compile(r"(?P<module>[A-Za-z_][\w.]*):(?P<function>[A-Za-z_]\w*)")
@@ -191,7 +192,7 @@ def clean(args: argparse.Namespace) -> None:
     files = size = 0
     for store in stores:
         whole_snapshot = (args.all or args.old) and store.fingerprint != kept
-        doomed = store.leftovers(keep_parts=False, keep_finished=not whole_snapshot)
+        doomed = leftovers(store, thorough=True, keep_finished=not whole_snapshot)
         for folder, name in doomed:
             with suppress(FileNotFoundError):
                 files, size = files + 1, size + folder.size(name)
@@ -200,5 +201,5 @@ def clean(args: argparse.Namespace) -> None:
         if not args.dry_run:
             if whole_snapshot:
                 withdraw(store)
-            store.sweep(keep_parts=False)
+            remove(store, doomed)
     print(f"{'would remove' if args.dry_run else 'removed'} {files:,} file(s), {size:,} bytes")

@@ -59,6 +59,8 @@ def build_parts(
 ) -> Manifest:
     from concurrent.futures import as_completed, wait
 
+    if hasattr(executor, "get_executor"):  # A Dask client, whose own futures are of another kind.
+        executor = executor.get_executor()
     count, parts = len(parts_of(stage)), _finished_parts(store)
     if count == 1:
         warnings.warn(

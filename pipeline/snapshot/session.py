@@ -27,8 +27,9 @@ from pipeline.snapshot.format.cutting import jobs_of
 from pipeline.snapshot.format.manifest import Manifest
 from pipeline.snapshot.format.writing import ShardWriter
 from pipeline.snapshot.options import WriteOptions
-from pipeline.snapshot.store.claims import Claim
+from pipeline.snapshot.store.claims import CACHE_SECONDS, Claim
 from pipeline.snapshot.store.store import Store
+from pipeline.snapshot.store.sweeping import claimed, sweep_after_losers
 from pipeline.sources.files.finding import File
 
 if TYPE_CHECKING:
@@ -53,7 +54,8 @@ class Session:
     manifest: Manifest | None = None
 
     def __post_init__(self) -> None:
-        self._rejected: bytes | None = None  # The checksum of a manifest that is to be replaced.
+        self._rejected: Manifest | DataError | None = None  # What is to be replaced.
+        self._hidden_until = 0.0  # Another writer has published, out of this host's sight.
         self._watched: dict[str, str] = {}
         self._noted = False
 
@@ -67,23 +69,30 @@ class Session:
         rewrite, self.rewrite = self.rewrite, False
         try:
             found = self.store.load()
-        except DataError:
+        except DataError as error:
             if not rewrite and self._rejected is None:
                 raise
-            self._rejected = b""
+            self._rejected = error
             return None
-        if found and (rewrite or not all_unchanged(found.watched)):
-            self._rejected = found.checksum
-        return found if found and found.checksum != self._rejected else None
+        if not found or (
+            isinstance(old := self._rejected, Manifest) and found.checksum == old.checksum
+        ):
+            return None
+        if rewrite or not all_unchanged(found.watched):
+            self._rejected = found
+            return None
+        return found
 
     def note_use(self) -> None:
-        if not self._noted:
+        """Makes it the one that `read_snapshot` opens, and clears up after writers that lost."""
+        if self.manifest and not self._noted:
             self._noted = True
-            self.store.note_use()
+            self.store.mark_latest()
+            sweep_after_losers(self.store, self.manifest)
 
     def stream(self, workers: Workers) -> Generator[Rows, None, None]:
         """Upstream's rows. They are stored on the way, unless another process is at that."""
-        with self.store.claimed("stream") as claim:
+        with claimed(self.store, "stream") as claim:
             if claim is None or self.finished():
                 with closing(jobs_of(self.upstream, workers)) as jobs:
                     yield from ((job.joined(), job.counts) for job in jobs)
@@ -116,9 +125,11 @@ class Session:
         started, title = time.monotonic(), f"snapshot {self.store.root.path!r}"
         with Progress(title, self.upstream.length, self.upstream.facts.level, show) as progress:
             while not (manifest := self.finished()):
-                with self.store.claimed("build") as claim:
-                    if claim and not self.finished():
-                        self._build(claim, workers, executor, progress)
+                claim = None
+                if time.monotonic() >= self._hidden_until:
+                    with claimed(self.store, "build") as claim:
+                        if claim and not self.finished():
+                            self._build(claim, workers, executor, progress)
                 if claim is None:
                     progress.advance(0, "waiting for the process that is writing it")
                     _pause(min((time.monotonic() - started) / 10, _LONGEST_POLL_SECONDS), workers)
@@ -175,9 +186,11 @@ class Session:
         }
         # A named file that changed during the pass is the function's output, such as a log.
         manifest = replace(manifest, watched=unchanged(self._watched), about=about)
-        self.store.publish(manifest, claim.run)
+        try:
+            self.manifest = self.store.publish(manifest, claim.run, self._rejected)
+        except FileExistsError:
+            self._hidden_until = time.monotonic() + CACHE_SECONDS
         self.store.mark_latest()
-        self.manifest = manifest
 
 
 def _drained(held: list[Rows]) -> Iterator[Rows]:

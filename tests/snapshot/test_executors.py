@@ -87,7 +87,7 @@ def test_a_dask_worker_is_killed_midway(tmp_path, cache, fatal):
         ) as cluster,
         distributed.Client(cluster) as client,
     ):
-        fatal.snapshot(cache).build(client.get_executor())
+        fatal.snapshot(cache).build(client)
     assert not (tmp_path / "marker").exists()
     assert_as_local(fatal, cache, tmp_path / "local")
 

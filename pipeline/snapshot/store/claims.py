@@ -6,12 +6,14 @@ removal. No snapshot's correctness depends on one.
 
 from __future__ import annotations
 
+import errno
 import json
 import os
 import re
 import socket
 import threading
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Literal
 
@@ -20,6 +22,8 @@ from pipeline.snapshot.store.folders import Folder, RemoteFolder, explaining_ful
 # A "stream" goes at the pace of its consumer, which may be days, so nobody waits for one.
 Role = Literal["stream", "build"]
 
+# Twice the time for which NFS caches what it knows of a folder, by default.
+CACHE_SECONDS = 120.0
 _LONGEST_BEAT_SECONDS = 10.0
 _CLAIM_NAME = re.compile(r"(?P<run>[0-9a-f]{16})\.(?P<role>stream|build)")
 
@@ -100,12 +104,17 @@ class Claim:
             "beat_seconds": self._beat_seconds,
         }
         content = json.dumps(holder).encode()
-        self._folder.put(self._name, content, f"{self.run}-0.tmp", durable=False)
+        self._folder.put(self._name, content, self.files[2], durable=False)
 
     def _beat(self) -> None:
         while not self._released.wait(self._beat_seconds):
             with suppress(OSError):  # The next beat may get through.
                 self._announce()
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        """The names of the files that `release` removes, and of the heartbeat's temporary one."""
+        return self._name, f"{self.run}.lock", f"{self.run}-0.tmp"
 
     @property
     def is_ours(self) -> bool:
@@ -139,20 +148,32 @@ def is_claim(name: str) -> bool:
 
 def live_claims(folder: Folder, expiry_seconds: float) -> dict[str, str]:
     """The role of each writer that is at work in the folder, by its run."""
-    claims = filter(None, map(_CLAIM_NAME.fullmatch, folder.names()))
-    return {
-        claim["run"]: claim["role"]
-        for claim in claims
-        if _is_alive(folder, claim[0], claim["run"], expiry_seconds)
-    }
+    return {c["run"]: c["role"] for c in _claims(folder) if _is_alive(folder, c, expiry_seconds)}
 
 
-def _is_alive(folder: Folder, name: str, run: str, expiry_seconds: float) -> bool:
+def dead_runs(folder: Folder, expiry_seconds: float) -> set[str]:
+    """The runs that are known to have died with their claim in place."""
+    return {c["run"] for c in _claims(folder) if _is_alive(folder, c, expiry_seconds) is False}
+
+
+def _claims(folder: Folder) -> Iterator[re.Match[str]]:
+    return filter(None, map(_CLAIM_NAME.fullmatch, folder.names()))
+
+
+def _is_alive(folder: Folder, claim: re.Match[str], expiry_seconds: float) -> bool | None:
+    """None if the claim has been released since it was listed."""
     try:
-        holder, silence = json.loads(folder.read(name)), time.time() - folder.modified(name)
-    except (FileNotFoundError, ValueError):  # Only a power cut leaves a claim half written.
+        content, silence = folder.read(claim[0]), time.time() - folder.modified(claim[0])
+        holder = json.loads(content)
+    except FileNotFoundError:
+        return None
+    except ValueError:  # Only a power cut leaves a claim half written.
         return False
+    except OSError as error:
+        if error.errno == errno.ESTALE:  # A heartbeat has just replaced the file.
+            return True
+        raise
     here = holder["locked"] and holder["host"] == socket.gethostname()
-    if here and (locked := is_locked(folder, run)) is not None:
+    if here and (locked := is_locked(folder, claim["run"])) is not None:
         return locked
     return silence <= max(expiry_seconds, 4 * holder["beat_seconds"])

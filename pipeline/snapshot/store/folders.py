@@ -5,16 +5,19 @@ from __future__ import annotations
 import errno
 import os
 import posixpath
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from pipeline.engine.pool import Pool, Task
 from pipeline.snapshot.options import pinned
 from pipeline.sources.files.finding import PathLike, filesystem, is_url
+
+T = TypeVar("T")
 
 _SYNC_BYTES, _SYNC_SHARE = 1 << 20, 1 / 8  # A large file is synced ever more rarely.
 
@@ -40,6 +43,23 @@ def explaining_full_disk(path: str) -> Iterator[None]:
         raise OSError(error.errno, cause, path) from None
 
 
+def _retrying_stale(call: Callable[[str], T], path: str) -> T:
+    """NFS says ESTALE when another host has replaced a file, and then looks its name up again."""
+    for pause in (0, 0.01, 0.1):
+        try:
+            return call(path)
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+        time.sleep(pause)
+    return call(path)
+
+
+def _content(path: str) -> bytes:
+    with open(path, "rb") as file:
+        return file.read()
+
+
 @dataclass(frozen=True)
 class Folder:
     """A folder on a disk."""
@@ -59,23 +79,22 @@ class Folder:
 
     def names(self) -> list[str]:
         try:
-            return sorted(os.listdir(self.path))
+            return sorted(_retrying_stale(os.listdir, self.path))
         except (FileNotFoundError, NotADirectoryError):
             return []
 
     def size(self, name: str) -> int:
-        return os.stat(self.path_of(name)).st_size
+        return _retrying_stale(os.stat, self.path_of(name)).st_size
 
     def modified(self, name: str) -> float:
-        return os.stat(self.path_of(name)).st_mtime
+        return _retrying_stale(os.stat, self.path_of(name)).st_mtime
 
     def read(self, name: str) -> bytes:
-        with open(self.path_of(name), "rb") as file:
-            return file.read()
+        return _retrying_stale(_content, self.path_of(name))
 
     def range_reader(self, name: str) -> ReadRanges:
         """It holds the file open for as long as it lives, so a rewrite cannot disturb it."""
-        descriptor = os.open(self.path_of(name), os.O_RDONLY)
+        descriptor = _retrying_stale(partial(os.open, flags=os.O_RDONLY), self.path_of(name))
 
         def read(starts: list[int], stops: list[int]) -> list[bytes]:
             return [_read_range(descriptor, *span) for span in zip(starts, stops, strict=True)]
@@ -87,13 +106,19 @@ class Folder:
         self.make()
         return NewFile(self.path_of(name))
 
-    def put(self, name: str, data: bytes, temporary: str, *, durable: bool = True) -> None:
-        """Makes a file appear, or change, all at once."""
+    def put(
+        self, name: str, data: bytes, temporary: str, *, durable: bool = True, new: bool = False
+    ) -> None:
+        """Makes a file appear, or change, all at once. If `new`, it may raise `FileExistsError`."""
         file = self.create(temporary)
         try:
             file.write(data)
             file.finish(durable)
+            if new:
+                _take_name(file.path, self.path_of(name))
             os.replace(file.path, self.path_of(name))
+            if new:  # A rename between two links of one file leaves both.
+                self.remove(temporary)
         except BaseException:
             file.discard()
             raise
@@ -122,6 +147,18 @@ class Folder:
     def remove_if_empty(self) -> None:
         with suppress(OSError):
             os.rmdir(self.path)
+
+
+def _take_name(path: str, name: str) -> None:
+    """Unlike a look at the name, a link is decided by the server, whatever this host has cached."""
+    try:
+        os.link(path, name)
+    except FileExistsError:
+        # NFS also says this when it has sent the request twice.
+        if os.stat(path).st_nlink == 1:
+            raise
+    except OSError:
+        pass  # Not every mount has links.
 
 
 def _read_range(descriptor: int, start: int, stop: int) -> bytes:
@@ -221,7 +258,9 @@ class RemoteFolder(Folder):
     def create(self, name: str) -> NewFile:
         return _Upload(self._store, self.path_of(name))
 
-    def put(self, name: str, data: bytes, temporary: str, *, durable: bool = True) -> None:
+    def put(
+        self, name: str, data: bytes, temporary: str, *, durable: bool = True, new: bool = False
+    ) -> None:
         self._store.pipe_file(self.path_of(name), data)
 
     def make(self) -> None:

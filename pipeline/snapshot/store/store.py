@@ -1,31 +1,21 @@
-"""The folder of one snapshot: claiming it, publishing in it, and clearing up after the dead."""
+"""The folder of one snapshot: reading its manifest, claiming it, and publishing in it."""
 
 from __future__ import annotations
 
 import os
 import re
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from pipeline.errors import DataError
 from pipeline.snapshot.format.manifest import REMEDY, Manifest
 from pipeline.snapshot.options import DEFAULT_EXPIRY_SECONDS
-from pipeline.snapshot.store.claims import (
-    Claim,
-    Role,
-    forget_lock,
-    is_claim,
-    is_locked,
-    live_claims,
-    new_id,
-)
+from pipeline.snapshot.store.claims import Claim, Role, dead_runs, live_claims, new_id
 from pipeline.snapshot.store.folders import Folder
 
 MANIFEST, LATEST = "manifest", "latest"
 FINGERPRINT = re.compile(r"[0-9a-f]{32}")
-# Only files with such names are ever removed.
 _RUN_FILE = re.compile(r"(?P<run>[0-9a-f]{16})(-[0-9a-f]+)*\.(shard|part|tmp|lock|stream|build)")
 
 
@@ -84,23 +74,9 @@ class Store:
     def writers(self) -> dict[str, str]:
         return live_claims(self.folder, self.expiry_seconds)
 
-    @contextmanager
-    def claimed(self, role: Role) -> Iterator[Claim | None]:
-        """Gives None if a live writer is in the way. A stream is not in the way of a build."""
-        claim = self._claim(role)
-        if claim is None:
-            yield None
-            return
-        try:
-            for store in self.siblings():
-                store.sweep_quietly()
-            yield claim
-        finally:
-            if claim.is_ours:
-                claim.release()
-                self.sweep_quietly()
+    def claim(self, role: Role) -> Claim | None:
+        """None if a live writer is in the way. A stream is not in the way of a build."""
 
-    def _claim(self, role: Role) -> Claim | None:
         def rivals() -> set[str]:
             return {run for run, own in self.writers().items() if own in (role, "build")}
 
@@ -124,19 +100,24 @@ class Store:
             time.sleep(os.urandom(1)[0] / 5000)
         return None
 
-    def publish(self, manifest: Manifest, run: str) -> None:
-        """The shards are durable already. Writing the manifest commits them."""
+    def publish(self, manifest: Manifest, run: str, old: Manifest | DataError | None) -> Manifest:
+        """Commits the shards, which are durable already, in place of `old`.
+
+        `old` is an error if the manifest there is damaged. If it is None, this may raise
+        `FileExistsError`, because another writer came first.
+        """
         check_sizes(self.shards_written, manifest)
         if manifest.shards:
             self.shards_written.sync()
-        self.folder.put(MANIFEST, manifest.to_bytes(), f"{run}-1.tmp")
+        names = [*self.receipts(), *(old.shard_sizes if isinstance(old, Manifest) else ())]
+        if isinstance(old, DataError):
+            names += self.shards_written.names()
+        runs = {*filter(None, map(run_of, names)), *dead_runs(self.folder, self.expiry_seconds)}
+        replaced = sorted(runs)
+        manifest = replace(manifest, about={**manifest.about, "replaces": replaced})
+        self.folder.put(MANIFEST, manifest.to_bytes(), f"{run}-1.tmp", new=old is None)
         self.root.sync()
-
-    def note_use(self) -> None:
-        """Makes it the one that `read_snapshot` opens, and clears up after writers that lost."""
-        self.mark_latest()
-        if any(map(is_claim, self.folder.names())):
-            self.sweep_quietly()
+        return manifest
 
     def mark_latest(self) -> None:
         """Points `read_snapshot` at this snapshot."""
@@ -149,38 +130,10 @@ class Store:
                         self.root.put(LATEST, self.fingerprint.encode(), temporary, durable=False)
                         return
 
-    def leftovers(
-        self, *, keep_parts: bool = True, keep_finished: bool = True
-    ) -> list[tuple[Folder, str]]:
-        """The files that no live writer owns and no manifest needs."""
-        # In this order, a writer that finishes meanwhile is seen as alive or as published.
-        files = [
-            (folder, match)
-            for folder in dict.fromkeys([self.shards_written, self.folder])
-            for match in filter(None, map(_RUN_FILE.fullmatch, folder.names()))
-        ]
-        alive = set(self.writers())
-        alive |= {run for run in {m["run"] for _, m in files} if is_locked(self.folder, run)}
-        receipts = self.receipts()
-        needed: set[str] = set()
-        if manifest := self.load() if keep_finished else None:
-            needed.update(manifest.shard_sizes)
-        if alive or (keep_parts and not manifest):
-            needed.update(receipts, *(part.shard_sizes for part in receipts.values()))
-        return [(f, m[0]) for f, m in files if m["run"] not in alive and m[0] not in needed]
 
-    def sweep(self, *, keep_parts: bool = True) -> None:
-        for folder, name in self.leftovers(keep_parts=keep_parts):
-            folder.remove(name)
-            if is_claim(name):
-                forget_lock(self.folder, name.partition(".")[0])
-        self.shards_written.remove_if_empty()
-        self.folder.remove_if_empty()
-
-    def sweep_quietly(self) -> None:
-        """Leftovers harm nobody, so failing to remove them stops nothing."""
-        with suppress(OSError, DataError):
-            self.sweep()
+def run_of(name: str) -> str | None:
+    """The writer that made this file. None if it is not a writer's, and so is never removed."""
+    return match["run"] if (match := _RUN_FILE.fullmatch(name)) else None
 
 
 def latest_in(root: Folder) -> str | None:
