@@ -91,3 +91,42 @@ def grouped_misfits(columns: dict[str, Column]) -> dict[str, Column]:
                     arrays[name][place] = value
         grouped[group] = arrays or None
     return {**columns, MISFITS: grouped}
+
+
+def passed_through(
+    given: dict[str, Column], results: list[dict[str, Any]], misfits: np.ndarray
+) -> np.ndarray:
+    """Takes the misfits that a function returned unchanged out of its results, and returns them.
+
+    `given` are the columns that it was called on. A blank takes the place of a value, so that the
+    column keeps its type. A late key is removed, unless the function returns it for other rows too.
+    """
+    passed = no_misfits(len(results))
+    places: dict[str, list[int]] = {}
+    for row in np.flatnonzero(misfits[: len(results)]).tolist():
+        for name, value in misfits[row].items():
+            returned = results[row].get(name, passed)
+            if type(returned) is type(value) and repr(returned) == repr(value):
+                places.setdefault(name, []).append(row)
+    for name, rows in places.items():
+        taken = set(rows)
+        others = (own for row, own in enumerate(results) if row not in taken and name in own)
+        other = next(others, None)
+        if name not in given and other is not None:
+            continue
+        add_misfits(passed, rows, [{name: results[row][name]} for row in rows])
+        for row in rows:
+            if name in given:
+                results[row][name] = _blank(given[name], row, other[name] if other else None)
+            else:
+                del results[row][name]
+    return passed
+
+
+def _blank(column: Column, row: int, like: Any) -> Any:
+    """A stand-in of the type that the function returns for other rows, if there are any."""
+    if like is None:
+        return column[row]
+    has_one_shape = isinstance(column, np.ndarray) and column.ndim > 1
+    is_sequence = isinstance(like, str | bytes | list | tuple) or np.ndim(like) > 0
+    return like[:0] if is_sequence and not has_one_shape else like

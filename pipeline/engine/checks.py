@@ -41,6 +41,6 @@ def need_columns(stage: str, names: Iterable[str], kinds: Mapping[str, Kind] | N
 def need_sequences(stage: str, names: Collection[str], kinds: Mapping[str, Kind] | None) -> None:
     need_columns(stage, names, kinds)
     for name in names:
-        if kinds is not None and kinds[name] not in ("sequence", "fixed"):
+        if kinds is not None and kinds[name] in ("text", "bytes"):
             advice = "call tokenize() first" if kinds[name] == "text" else "map() it to numbers"
             raise ValueError(f"{stage}: column {name!r} holds {kinds[name]}, not ids; {advice}")

@@ -35,6 +35,7 @@ class Facts(NamedTuple):
     varies_by_pass: bool = False  # Its order or its values are drawn anew in each pass.
     filters_at_random: bool = False  # Which rows it holds is drawn anew in each pass.
     stored: bool = False  # It comes from a snapshot, where values are smaller than in memory.
+    skips_bad: bool = False  # Its reader was told to skip bad records.
     present: Callable[[dict[str, Any]], Any] | None = None  # Gives an output the user's form.
 
     # These describe the stage itself. The defaults are safe for any stage.
@@ -81,4 +82,5 @@ def merged_facts(inputs: Sequence[Facts]) -> Facts:
     )
     of_any = ("endless", "repeats", "varies_by_pass", "filters_at_random", "stored")
     changes = {name: any(getattr(facts, name) for facts in inputs) for name in of_any}
+    changes["skips_bad"] = all(facts.skips_bad for facts in inputs)
     return inputs[0].inherited(layout=layout, shuffled=False, **changes)

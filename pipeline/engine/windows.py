@@ -8,6 +8,7 @@ import numpy as np
 
 from pipeline.columns.table import Table, join_tables
 from pipeline.engine.block import BLOCK_BYTES, START, Block, Counts, Position, add_counts
+from pipeline.engine.needs import Needs
 from pipeline.engine.stage import Request, Stage
 
 WINDOW_ROWS = 65_536
@@ -18,10 +19,17 @@ class WindowReader:
     """Reads `stage` from `position`: `read` a window, or `peek` and then `consume`."""
 
     def __init__(
-        self, stage: Stage, request: Request, position: Any, *, across_passes: bool = False
+        self,
+        stage: Stage,
+        request: Request,
+        position: Any,
+        *,
+        across_passes: bool = False,
+        needs: Needs | None = None,
     ) -> None:
         self.position: Position = position or START  # Before the first row not consumed.
         self._cursor = stage.open(request, self.position)
+        self._blocks = needs.blocks(self._cursor) if needs else self._cursor
         self._across_passes, self._gets_windows = across_passes, stage.facts.makes_windows
         self._held: deque[tuple[Block, np.ndarray]] = deque()
         self._rows = self._bytes = 0
@@ -40,7 +48,7 @@ class WindowReader:
     def _pull(self) -> bool:
         if self.exhausted or (self._held and self._held[-1][0].ends_pass):
             return False
-        block = next(self._cursor, None)
+        block = next(self._blocks, None)
         if block is None:
             self.exhausted = True
             return False

@@ -77,7 +77,8 @@ class Source(Stage):
         return None
 
     def describe(self) -> Facts:
-        return Facts(kinds=self.kinds, input_order="any", keys_in_order=True)
+        skips_bad = getattr(self, "skip_bad", False)
+        return Facts(kinds=self.kinds, skips_bad=skips_bad, input_order="any", keys_in_order=True)
 
     @property
     def chunks(self) -> range:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.columns.conversion import REUSABLE, as_column, detached
+from pipeline.columns.misfits import MISFITS, passed_through
 from pipeline.columns.table import EMPTY, Columns, salted
 from pipeline.columns.values import Column, object_column
 from pipeline.engine.block import BLOCK_BYTES, Block, Step, Steps, further, split_blocks
@@ -130,9 +131,14 @@ class Map(_PerRow):
             yield result
 
     def collect(self, block: Block, table: Columns, results: list[_Row]) -> Steps:
+        misfits = table.misfits if self.facts.level == "examples" else None
+        if misfits is not None:
+            misfits = passed_through(table.stored, results, misfits)
         names = results[0].keys()
         if set(map(len, results)) != {len(names)} or set().union(*results) != names:
             odd = next(row for row, result in enumerate(results) if result.keys() != names)
+            for result, own in zip(results, () if misfits is None else misfits, strict=False):
+                result.update(own or ())
             yield from self.collect(block.head(odd), table.take(slice(0, odd)), results[:odd])
             cause = f"map returned the columns {list(results[odd])}, after {list(names)}"
             raise self.bad_row(table, odd, cause)
@@ -146,6 +152,8 @@ class Map(_PerRow):
             else:
                 fixed = kinds.get(name) == "fixed" and shapes[name].shape != ()
                 columns[name] = as_column(name, values, fixed=fixed)
+        if misfits is not None:
+            columns[MISFITS] = misfits
         yield block.step(Columns(columns, table.keys))
 
 

@@ -11,6 +11,7 @@ from pipeline.columns.table import EMPTY, Table
 from pipeline.engine.block import Steps
 from pipeline.engine.checks import need_columns
 from pipeline.engine.facts import Facts
+from pipeline.engine.needs import Needs, arrays_among
 from pipeline.engine.stage import Request, Transform, slice_of
 from pipeline.engine.windows import WindowReader
 
@@ -82,7 +83,8 @@ class Batch(Batching):
 
     def steps(self, request: Request, state: Any) -> Steps:
         fixed_height = self.drop_remainder or self.pad_remainder or self.facts.endless
-        with WindowReader(self.upstream, request, state, across_passes=True) as reader:
+        needs = Needs(self, arrays_among) if self.upstream.facts.level == "examples" else None
+        with WindowReader(self.upstream, request, state, across_passes=True, needs=needs) as reader:
             while reader.more():
                 block = reader.read_groups(self.size)
                 if not (rows := len(block.table)):

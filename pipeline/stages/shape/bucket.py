@@ -14,6 +14,7 @@ from pipeline.columns.table import EMPTY, Columns, Table, join_tables
 from pipeline.engine.block import NO_COUNTS, START, Block, Counts, Position, Step, Steps, add_counts
 from pipeline.engine.checks import need_sequences, one_of
 from pipeline.engine.facts import Facts, Kinds
+from pipeline.engine.needs import Needs, arrays_among
 from pipeline.engine.stage import Request
 from pipeline.engine.windows import WINDOW_BYTES, WINDOW_ROWS, WindowReader
 from pipeline.plans.buckets import BucketPlan, Sorter, choose_bounds, plan_buckets
@@ -129,6 +130,10 @@ class Bucket(Batching):
             )
         return names
 
+    @property
+    def _needs(self) -> Needs:
+        return Needs(self, lambda t: arrays_among(t) | dict.fromkeys(self.by or (), "numbers"))
+
     def _accept(self, window: Block) -> tuple[Columns, np.ndarray, Counts]:
         """The window's examples that fit a bucket, and their lengths."""
         table = window.table.gather()
@@ -148,7 +153,9 @@ class Bucket(Batching):
         if request.epoch or request.order_epoch:
             if self._chosen:
                 return self._chosen
-            with WindowReader(self.upstream, Request(request.workers), None) as reader:
+            with WindowReader(
+                self.upstream, Request(request.workers), None, needs=self._needs
+            ) as reader:
                 lengths = self._accept(reader.read())[1]
         self._chosen[:] = choose_bounds(lengths, self.num_buckets or DEFAULT_BUCKETS) or [1]
         return list(self._chosen)
@@ -168,7 +175,7 @@ class Bucket(Batching):
         # The examples that wait are the last `queued[b]` of bucket b in the `replay` windows.
         position, saved, replay, queued = state or (START, [self.upper_bounds or ()], 0, ())
         sorter, queues = Sorter(*saved), _Queues()
-        with WindowReader(self.upstream, request, position) as reader:
+        with WindowReader(self.upstream, request, position, needs=self._needs) as reader:
             while reader.more() or len(queues.table):
                 size, last = reader.measure(WINDOW_ROWS, self.window_bytes or WINDOW_BYTES)
                 window = reader.take(size)

@@ -13,6 +13,7 @@ from pipeline.columns.table import Columns, Table
 from pipeline.engine.block import NO_COUNTS, START, Counts, Step, Steps, add_counts
 from pipeline.engine.checks import need_columns, need_sequences, one_of
 from pipeline.engine.facts import Facts, Kinds, Layout
+from pipeline.engine.needs import Needs
 from pipeline.engine.stage import Request, Transform
 from pipeline.engine.windows import WINDOW_BYTES, WINDOW_ROWS, WindowReader
 from pipeline.plans.dense import plan_dense
@@ -83,7 +84,8 @@ class Pack(Transform):
     def steps(self, request: Request, state: Any) -> Steps:
         # `mark` is the window's number, or for "concat" the tokens used of its first example.
         position, mark = state or (START, 0)
-        with WindowReader(self.upstream, request, position) as reader:
+        needs = Needs(self, lambda _: dict.fromkeys(self._widths, "numbers"))
+        with WindowReader(self.upstream, request, position, needs=needs) as reader:
             while reader.more():
                 table, last = self._window(reader)
                 rows: Table = table
