@@ -5,12 +5,14 @@ from __future__ import annotations
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from itertools import accumulate, chain
+from typing import Any
 
 import numpy as np
 
-from pipeline.columns import Bytes, Ragged
-from pipeline.stages.chat.turns import Span
+from pipeline.columns import Bytes, Ragged, Text
+from pipeline.columns.spans import offsets_of, span_indices
+from pipeline.stages.chat.parts import Span
 from pipeline.tokenizers.foreign.compiled import HuggingFaceTokenizer
 from pipeline.tokenizers.lists import as_text
 from pipeline.tokenizers.rows import ids_from_lists
@@ -18,12 +20,10 @@ from pipeline.tokenizers.rows import ids_from_lists
 # A byte-level vocabulary writes these bytes as the characters from U+0100 on.
 _UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 
-Encoded = tuple[Ragged, list[Span]]  # With the first and the last id of each turn, among all ids.
-
-
-class Chat(NamedTuple):
-    text: str
-    turns: list[Span]  # What the model is to learn.
+# A conversation's text, cut so that the runs at the odd places are those to learn. Their number is
+# odd, so the first and the last are not learned, and may be empty.
+Runs = list[str]
+_Encoded = tuple[Ragged, np.ndarray]  # With the first and the end of each turn, among all ids.
 
 
 class ChatEncoder:
@@ -34,46 +34,43 @@ class ChatEncoder:
     def _spellings(self) -> Bytes | None:
         return _spellings_of(self.tokenizer.backend)
 
-    def encode(self, chats: Sequence[Chat]) -> tuple[Ragged, np.ndarray]:
-        """The ids, and a weight for each: 1 if any of its characters is in a turn."""
+    def encode(self, chats: Sequence[Runs]) -> tuple[Ragged, np.ndarray]:
+        """The ids, and a weight for each: 1 if any of its characters is in a run to learn."""
         ids, turns = self._by_spelling(chats) or self._by_offsets(chats)
         weights = np.zeros(len(ids.values), np.float32)
-        for first, last in turns:
-            weights[first:last] = 1
+        weights[span_indices(turns[:, 0], turns[:, 1] - turns[:, 0])] = 1
         return ids, weights
 
-    def _by_spelling(self, chats: Sequence[Chat]) -> Encoded | None:
+    def _by_spelling(self, chats: Sequence[Runs]) -> _Encoded | None:
         """Ids that spell their text out need no offsets, and so can come from the word cache."""
         if self._spellings is None:
             return None
-        texts = as_text([chat.text for chat in chats])
+        runs = as_text(list(chain.from_iterable(chats)))
+        counts, places = np.fromiter(map(len, chats), np.int64, len(chats)), runs.offsets
+        texts = Text(runs.values, places[offsets_of(counts)])
         ids = self.tokenizer.encode_column(texts)
-        spelled, bases = self._spellings[ids.values], texts.offsets
+        spelled = self._spellings[ids.values]
         borders = spelled.offsets
         if not (
-            np.array_equal(borders[ids.offsets], bases)
+            np.array_equal(borders[ids.offsets], texts.offsets)
             and np.array_equal(spelled.values, texts.values)
         ):
             return None
-        spans = [
-            span
-            for chat, base in zip(chats, bases.tolist(), strict=False)
-            for span in _in_bytes(chat, base)
-        ]
-        starts, ends = np.array(spans).reshape(-1, 2).T
-        firsts, lasts = borders[1:].searchsorted(starts, "right"), borders.searchsorted(ends)
-        return ids, list(zip(firsts.tolist(), lasts.tolist(), strict=True))
+        learned = np.flatnonzero(span_indices(0, counts) % 2)
+        firsts = borders[1:].searchsorted(places[learned], "right")
+        return ids, np.stack([firsts, borders.searchsorted(places[learned + 1])], axis=1)
 
-    def _by_offsets(self, chats: Sequence[Chat]) -> Encoded:
+    def _by_offsets(self, chats: Sequence[Runs]) -> _Encoded:
         # The template has written the special tokens already.
-        texts = [chat.text for chat in chats]
+        texts = list(map("".join, chats))
         encodings = self.tokenizer.backend.encode_batch(texts, add_special_tokens=False)
         ids = ids_from_lists([encoding.ids for encoding in encodings])
-        return ids, [
-            _tokens_in(encoding, turn, base)
-            for chat, encoding, base in zip(chats, encodings, ids.starts.tolist(), strict=True)
-            for turn in chat.turns
-        ]
+        turns = []
+        for runs, encoding, base in zip(chats, encodings, ids.starts.tolist(), strict=True):
+            ends = list(accumulate(map(len, runs)))
+            spans = zip(ends[::2], ends[1::2], strict=False)
+            turns += [_tokens_in(encoding, span, base) for span in spans]
+        return ids, np.array(turns, np.int64).reshape(-1, 2)
 
 
 def _spellings_of(backend: Any) -> Bytes | None:
@@ -89,16 +86,6 @@ def _spellings_of(backend: Any) -> Bytes | None:
     }
     spellings |= {id: t.content.encode() for id, t in backend.get_added_tokens_decoder().items()}
     return Bytes.from_rows(spellings.get(id, b"") for id in range(max(spellings) + 1))
-
-
-def _in_bytes(chat: Chat, base: int) -> list[Span]:
-    """The turns, which are in order, as spans of the text's UTF-8 at `base`."""
-    spans, done = [], 0
-    for start, end in chat.turns:
-        first = base + len(chat.text[done:start].encode())
-        base, done = first + len(chat.text[start:end].encode()), end
-        spans.append((first, base))
-    return spans
 
 
 def _tokens_in(encoding: Any, turn: Span, base: int) -> Span:

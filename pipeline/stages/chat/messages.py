@@ -1,4 +1,8 @@
-"""Checks the messages and tools of a conversation."""
+"""Brings messages and tools to one form, which is OpenAI's with text for content.
+
+A message has a `role` and a `content`, which is a string. An assistant's message may also have
+`reasoning_content`, `tool_calls` whose arguments are decoded, and a `weight` of 0 or 1.
+"""
 
 import json
 from collections.abc import Mapping
@@ -6,40 +10,194 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.sources.bad_records import shown
+
 Message = dict[str, Any]
+
+REASONING = "reasoning_content"
+REASONING_KEYS = (REASONING, "thinking", "reasoning")  # Templates differ in the one they read.
+_LISTS = (list, tuple, np.ndarray)
+_ROLES = {
+    "system": "system",
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bard", "bing", "model"), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "function_response"), "tool"),
+}
+_CALLING_ROLES = ("function_call", "tool_call")  # In ShareGPT, the text of these is a call's JSON.
+_PLAIN_ROLES = frozenset(("system", "user", "assistant"))
+# The keys by which other trainers leave a turn out of the loss, and the value that keeps it in.
+_MASKS = {"weight": True, "train": True, "training": True, "masked": False}
 
 
 class ConversationError(Exception):
     """A fault in one conversation. The stage adds where that lies."""
 
 
-def calls_tools(message: Message) -> bool:
-    return len(message.get("tool_calls", ())) > 0
+def is_learned(message: Message) -> bool:
+    return message["role"] == "assistant" and message.get("weight", 1) == 1
 
 
-def checked_messages(messages: Any) -> list[Message]:
-    if not isinstance(messages, list | tuple | np.ndarray):
-        raise ConversationError(f"a conversation is a list of messages, not {messages!r:.60}")
-    checked = []
-    for number, message in enumerate(messages, 1):
-        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+def decoded(value: Any) -> Any:
+    """The list or dict of which `value` is the JSON text, or else `value` itself."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        try:
+            return json.loads(value)
+        except (ValueError, RecursionError):
+            pass
+    return value
+
+
+def standard_messages(messages: Any, from_arrow: bool = False, first: int = 1) -> list[Message]:
+    """The messages in the one form. Errors number them from `first`."""
+    if type(messages) is not list:
+        messages = _as_list(decoded(messages))
+    # Most messages have the form already, and this test is all that they cost.
+    return [
+        message
+        if type(message) is dict
+        and len(message) == 2
+        and type(message.get("content")) is str
+        and type(role := message.get("role")) is str
+        and role in _PLAIN_ROLES
+        else _standard_message(message, f"message {number}", from_arrow)
+        for number, message in enumerate(messages, first)
+    ]
+
+
+def standard_tools(tools: Any, from_arrow: bool = False) -> list[Any]:
+    if tools is None or (isinstance(tools, str) and tools.strip() in ("", "null")):
+        return []
+    found = _nested(tools, from_arrow)
+    if isinstance(found, list):
+        found = list(map(decoded, found))
+        if all(isinstance(tool, dict) for tool in found):
+            return found
+    raise ConversationError(
+        f"'tools' must be a list of dicts, or the JSON of one, not {shown(tools)}"
+    )
+
+
+def _as_list(messages: Any) -> list[Any]:
+    if isinstance(messages, _LISTS):
+        return list(messages)
+    if isinstance(messages, Mapping):  # `datasets` stores a `Sequence` of dicts as a dict of lists.
+        sizes = {len(each) if isinstance(each, _LISTS) else None for each in messages.values()}
+        if len(sizes) == 1 and None not in sizes:
+            rows = zip(*messages.values(), strict=True)
+            return [dict(zip(messages, row, strict=True)) for row in rows]
+    raise ConversationError(
+        f"a conversation is a list of messages, or the JSON of one, not {shown(messages)}"
+    )
+
+
+def _standard_message(given: Any, place: str, from_arrow: bool) -> Message:
+    given = decoded(given)
+    # Parquet gives every message every key.
+    pairs = given.items() if isinstance(given, Mapping) else ()
+    message = {key: value for key, value in pairs if value is not None}
+    speaker = message.pop("role" if "role" in message else "from", None)
+    if not isinstance(speaker, str):
+        raise ConversationError(
+            f"{place} must be a dict with a 'role' and a 'content', or with a 'from' and a"
+            f" 'value', not {shown(given)}; map() other layouts to that"
+        )
+    if "from" in given and speaker.lower() not in (*_ROLES, *_CALLING_ROLES):
+        raise ConversationError(
+            f"{place} is from {shown(speaker)}; map() that to 'system', 'human', 'gpt' or 'tool'"
+        )
+    texts = [message.pop(key) for key in ("content", "value", "refusal") if key in message]
+    calls = [message.pop(key) for key in ("tool_calls", "function_call") if key in message]
+    thoughts = [message.pop(key) for key in REASONING_KEYS if key in message]
+    if not (texts or calls or thoughts):
+        raise ConversationError(f"{place} has no 'content'")
+    role = _ROLES.get(speaker.lower(), speaker)
+    if speaker.lower() in _CALLING_ROLES:
+        role, calls, texts = "assistant", calls + texts, []
+    message |= {"role": role, "content": ""}
+    for text in texts:
+        if role in ("tool", "ipython") and not (isinstance(text, str) or _is_parts(text)):
+            text = json.dumps(_nested(text, from_arrow), ensure_ascii=False, default=str)
+        message["content"] += _text_of(text, place, thoughts)
+    if not all(isinstance(thought, str) for thought in thoughts):
+        raise ConversationError(f"the reasoning of {place} must be text, not {shown(thoughts)}")
+    if reasoning := "".join(dict.fromkeys(thoughts)):  # Some files repeat it under two keys.
+        message[REASONING] = reasoning
+    if calls := [call for each in calls for call in _standard_calls(each, place, from_arrow)]:
+        if role != "assistant":
+            raise ConversationError(f"{place} has 'tool_calls', but is not the assistant's")
+        message["tool_calls"] = calls
+    masks = {key: message.pop(key) for key in _MASKS if key in message}
+    for key, value in masks.items():
+        if value not in (0, 1):
+            raise ConversationError(f"the {key!r} of {place} must be 0 or 1, not {shown(value)}")
+        if value != _MASKS[key]:
+            message["weight"] = 0
+    return message
+
+
+def _is_parts(content: Any) -> bool:
+    """Whether a tool's result is a list of content parts, and not a list of its own values."""
+    kinds = ("text", "input_text", "output_text", "image", "image_url")
+    return isinstance(content, _LISTS) and any(
+        isinstance(part, Mapping) and part.get("type") in kinds for part in content
+    )
+
+
+def _text_of(content: Any, place: str, thoughts: list[Any]) -> str:
+    """The text parts of a content, joined. Its reasoning parts are added to `thoughts`."""
+    if isinstance(content, str):
+        return str(content)
+    if not isinstance(content, (*_LISTS, Mapping)):
+        raise ConversationError(
+            f"the 'content' of {place} must be text or a list of text parts, not {shown(content)}"
+        )
+    texts: list[str] = []
+    for number, part in enumerate([content] if isinstance(content, Mapping) else content, 1):
+        part = part if isinstance(part, Mapping) else {"text": part}
+        kind = part.get("type") or "text"
+        found = (part.get(key) for key in ("text", str(kind), "content", "value"))
+        text = next((each for each in found if isinstance(each, str)), None)
+        if text is not None and kind in ("text", "input_text", "output_text", "refusal"):
+            texts.append(text)
+        elif text is not None and kind in REASONING_KEYS:
+            thoughts.append(text)
+        else:
             raise ConversationError(
-                f"message {number} must be a dict with a 'role' and a 'content', not"
-                f" {message!r:.60}; map() other layouts to that"
+                f"part {number} of the content of {place} is not text: {shown(dict(part))}"
             )
-        # Parquet gives every message every key.
-        message = {key: value for key, value in message.items() if value is not None}
-        if message.keys() <= {"role", "name", "weight"}:
-            raise ConversationError(f"message {number} has no 'content'")
-        if message.get("weight", 1) not in (0, 1):
-            raise ConversationError(f"the 'weight' of message {number} must be 0 or 1")
-        checked.append(message)
-    return checked
+    return "".join(texts)
 
 
-def checked_tools(tools: Any) -> list[Any]:
-    try:
-        tools = json.loads(tools or "null") if isinstance(tools, str) else tools
-        return [] if tools is None else list(tools)
-    except (ValueError, TypeError) as error:
-        raise ConversationError(f"'tools' must be a list, or the JSON of one: {error}") from None
+def _standard_calls(given: Any, place: str, from_arrow: bool) -> list[dict[str, Any]]:
+    calls = _nested(given, from_arrow) or []
+    standard = []
+    for number, call in enumerate(calls if isinstance(calls, list) else [calls], 1):
+        call = decoded(call)
+        function = decoded(call.get("function") or call) if isinstance(call, dict) else None
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            raise ConversationError(f"tool call {number} of {place} has no 'name': {shown(call)}")
+        keys = ("arguments", "parameters", "args", "input")
+        arguments = next((function[key] for key in keys if function.get(key)), {})
+        own = {"name": function["name"], "arguments": decoded(arguments)}
+        rest = {k: v for k, v in call.items() if v is not None and k not in ("name", *keys)}
+        standard.append({**rest, "type": "function", "function": own})
+    return standard
+
+
+def _nested(value: Any, from_arrow: bool) -> Any:
+    """A value that may be JSON text, as lists and dicts."""
+    return decoded(value) if isinstance(value, str) else _plain(value, from_arrow)
+
+
+def _plain(value: Any, from_arrow: bool) -> Any:
+    """In Arrow, a struct has the keys of every row, and a null stands for a key that is absent."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if from_arrow and isinstance(value, list) and value and isinstance(value[0], tuple):
+        value = dict(value)  # An Arrow map.
+    if isinstance(value, Mapping):
+        pairs = ((k, v) for k, v in value.items() if v is not None or not from_arrow)
+        return {key: _plain(inner, from_arrow) for key, inner in pairs}
+    if isinstance(value, list | tuple):
+        return [_plain(inner, from_arrow) for inner in value]
+    return value

@@ -1,180 +1,191 @@
-"""Finds the assistant's turns in the text that a chat template makes."""
+"""Finds where the assistant's turns begin and end in the text that a chat template makes."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
-from itertools import accumulate
+from typing import NamedTuple
 
-from pipeline.stages.chat.messages import ConversationError, Message, calls_tools
+from pipeline.stages.chat.messages import ConversationError, Message, is_learned
+from pipeline.stages.chat.parts import Rendering, Span, end_of_calls
 
-Span = tuple[int, int]  # Of characters.
-Render = Callable[..., str]
+Render = Callable[..., str]  # Takes messages, and `prompt=True` to ask for an answer.
 
-# Noncharacters, which Unicode keeps for a program's own use. They never reach the tokenizer.
-_OPEN, _CLOSE = "\ufdd0\ufdd1\ufdd0", "\ufdd0\ufdd2\ufdd0"
-_MARKED = re.compile(f"{_OPEN}(.*?){_CLOSE}", re.DOTALL)
-_GENERATION = re.compile(r"\{%([-+]?)\s*(end)?generation\s*([-+]?)%\}")
-_THOUGHTS = ("reasoning_content", "reasoning", "thinking")
-_PLAIN_KEYS = {"role", "content", "weight"}
-_MAX_MARKUP = 64  # Characters that a template may put beside an answer, such as an empty thought.
+
+class _Frame(NamedTuple):
+    """What a template writes around an answer."""
+
+    header: str = ""  # It asks for an answer, and may go on to open a thought.
+    opening: str = ""  # The part of the header that every answer has.
+    closings: tuple[str, ...] = ()  # They end the last answer and an earlier one.
 
 
 class TurnFinder:
-    """For a template without {% generation %}. `controls` are the tokens that may end a turn."""
+    """`added` tells for each of the tokenizer's added tokens whether it is a special one."""
 
-    def __init__(self, render: Render, controls: Iterable[str]) -> None:
-        self._render = render
-        controls = sorted((text for text in controls if text.strip()), key=len, reverse=True)
-        self._control = re.compile("|".join(map(re.escape, controls)) or "(?!)")
+    def __init__(self, render: Render, added: Mapping[str, bool], eos: str | None) -> None:
+        self._render, self._added, self._eos = render, added, eos
+        tokens = sorted((text for text in added if text.strip()), key=len, reverse=True)
+        self._token = re.compile("|".join(map(re.escape, tokens)) or "(?!)")
 
     def find(
-        self, text: str, messages: list[Message], spoken: list[int], render: Render
+        self,
+        rendering: Rendering,
+        messages: list[Message],
+        extents: dict[int, Span],
+        render_prefix: Callable[[int, bool], Rendering],
     ) -> list[Span]:
-        # If need be, one more rendering finds all the answers that are text. Other turns take two.
-        answers = self._framed_answers(text, messages, spoken)
-        answers = answers or _find_answers(text, messages, spoken, render)
-        turns: list[Span] = []
-        for i in spoken:
-            done = turns[-1][1] if turns else 0
-            turn = self._turn_around(text, answers[i], done) if i in answers else None
-            turn = turn or self._turn_by_prefix(text, messages, i, render)
-            if turn is None or turn[0] < done:
+        """The turns to learn. `render_prefix(n, prompt)` renders the first n messages."""
+        text, turns, done = rendering.text, [], 0
+        for i, window in _windows(messages, extents, len(text)):
+            message, (earliest, limit) = messages[i], window
+            earliest = max(earliest, done)
+            first, last = extents.get(i, (limit, earliest))
+            start = self._after_header(text, earliest, first)
+            if start is None:
+                start = self._after_prompt(rendering, render_prefix, i, earliest, first)
+            if start is None and i in extents and "tool_calls" not in message:
+                start = first
+            if start is None or not earliest <= start <= first <= limit:
+                end_of_calls(text, window, message, i + 1)
                 raise ConversationError(
                     f"cannot find the assistant's turn (message {i + 1}) in the text that the"
                     " template makes; pass a chat_template= that puts {% generation %} and"
                     " {% endgeneration %} around each of the assistant's turns"
                 )
-            turns.append(turn)
+            last = max(last, end_of_calls(text, (start, limit), message, i + 1))
+            end = self._after_closing(text, last, limit)
+            if end is None and (self._frame.closings or "tool_calls" in message):
+                end = next((stop.end() for stop in self._stops(text, last, limit)), None)
+            if is_learned(message):
+                if end is None:
+                    raise _no_stop(i)
+                turns.append((start, end))
+            done = end or last
         return turns
 
-    def _framed_answers(
-        self, text: str, messages: list[Message], spoken: list[int]
-    ) -> dict[int, Span]:
-        """Where the answers lie, if each stands alone in its frame and there is no other frame."""
-        (header, footer), answers, end = self._frame, {}, 0
-        if not (header and footer) or text.count(header) != len(spoken):
-            return {}
-        for i in spoken:
-            at, answer = text.find(header, end), _plain_answer(messages[i])
-            if at < 0 or not (answer and text.startswith(answer + footer, at + len(header))):
-                return {}
-            end = at + len(header) + len(answer)
-            answers[i] = at + len(header), end
-        return answers
+    def generated(
+        self, rendering: Rendering, messages: list[Message], extents: dict[int, Span]
+    ) -> list[Span]:
+        """What the template's {% generation %} tags enclose, in the turns to learn."""
+        text, spans, turns, done = rendering.text, rendering.generated[::-1], [], 0
+        windows = list(_windows(messages, extents, len(text)))
+        one_each = len(spans) == len(windows)
+        for i, (earliest, limit) in windows:
+            own = [spans.pop()] if one_each else []
+            while not one_each and spans and spans[-1][1] <= limit:
+                own.append(spans.pop())
+            last = end_of_calls(text, (max(earliest, done), limit), messages[i], i + 1)
+            done = max(last, extents.get(i, (0, 0))[1])
+            if is_learned(messages[i]) and (own := [span for span in own if span[1] > span[0]]):
+                if not any(any(self._stops(text, max(a, done), b)) for a, b in own):
+                    raise _no_stop(i)
+                turns += own
+        if not turns:
+            raise ConversationError("the template's {% generation %} marks hold no text")
+        return turns
 
-    def _turn_around(self, text: str, answer: Span, done: int) -> Span | None:
-        """Widens an answer back to the request for it, and on to the token that ends the turn."""
-        (start, end), (header, footer) = answer, self._frame
-        control = self._control.search(text, end)
-        at = text.find(footer, end, end + len(footer) + _MAX_MARKUP) if footer else -1
-        if at >= 0 and not text[end:at].strip():
-            end = at + len(footer)
-        elif control and not text[end : control.start()].strip():
-            end = control.end()
-        elif end < len(text):
-            return None
-        # The header may overlap the turn, where it opens a thought.
-        earliest = max(done, start - len(header) - _MAX_MARKUP)
-        at = text.rfind(header, earliest, start + len(header) - 1)
-        if header and at >= 0 and not (footer and footer in text[at + len(header) : start]):
-            start = at + len(header)
-        return start, end
+    def _after_header(self, text: str, earliest: int, latest: int) -> int | None:
+        header, opening, _ = self._frame
+        at = text.find(opening, earliest, latest) if opening else -1
+        return None if at < 0 else at + len(self._shared(header, text[at:latest]))
 
-    @cached_property
-    def _frame(self) -> tuple[str, str]:
-        """What the template adds to ask for an answer, and what it adds after one."""
-        question, answer = {"role": "user", "content": "?"}, {"role": "assistant", "content": _OPEN}
-        try:
-            bare, asking = self._render([question]), self._render([question], prompt=True)
-            _, _, footer = self._render([question, answer]).partition(_OPEN)
-        except ConversationError:
-            return "", ""
-        return asking[len(bare) :] if asking.startswith(bare) else "", footer.strip()
-
-    def _turn_by_prefix(
-        self, text: str, messages: list[Message], i: int, render: Render
-    ) -> Span | None:
-        """What the turn adds to the conversation so far and the request for an answer."""
+    def _after_prompt(
+        self,
+        rendering: Rendering,
+        render_prefix: Callable[[int, bool], Rendering],
+        i: int,
+        earliest: int,
+        latest: int,
+    ) -> int | None:
+        """Where the text stops agreeing with what the model is given to produce this turn."""
         if i == 0:
             return None
-        before, through = render(messages[:i], prompt=True), render(messages[: i + 1])
-        if not (text.startswith(before) and through.startswith(before)):
-            return None
-        turn = through[len(before) :]
-        *_, last = None, *self._control.finditer(turn)
-        if last and not turn[last.end() :].strip():
-            turn = turn[: last.end()]  # The model stops here, before any line break.
-        if turn and text.startswith(turn, len(before)):
-            return len(before), len(before) + len(turn)
-        # Templates of reasoning models open the last turn with a block that earlier ones lack.
-        end = text.find(last.group(), len(before)) + len(last.group()) if last else 0
-        return (
-            (len(before), end)
-            if end > len(before) and turn.endswith(text[len(before) : end])
-            else None
-        )
+        asking = render_prefix(i, True)
+        # Earlier text may differ, as where tools are listed before the last question.
+        shared = [number for number in asking.spans if number in rendering.spans]
+        anchor = max(shared, key=asking.spans.__getitem__, default=None)
+        own, at = (0, 0) if anchor is None else (r.spans[anchor][0][1] for r in (asking, rendering))
+        at += len(self._shared(asking.text[own:], rendering.text[at:latest]))
+        return at if at >= earliest else None
+
+    def _after_closing(self, text: str, earliest: int, limit: int) -> int | None:
+        if self._frame.opening and (at := text.find(self._frame.opening, earliest, limit)) >= 0:
+            limit = at
+        found = ((text.find(each, earliest, limit), each) for each in self._frame.closings)
+        return next((at + len(each) for at, each in found if at >= 0), None)
+
+    def _stops(self, text: str, start: int, end: int) -> Iterator[re.Match[str]]:
+        """The tokens at which generation can stop. `</think>` and its like are not special."""
+        for token in self._token.finditer(text, start, end):
+            if self._added[token[0]] or any(map(token[0].__eq__, self._closing_tokens)):
+                yield token
+
+    @cached_property
+    def _closing_tokens(self) -> list[str]:
+        return [token for each in self._frame.closings for token in self._token.findall(each)]
+
+    @cached_property
+    def _frame(self) -> _Frame:
+        texts = ["Qa7x", "Aa7x", "Qb7x", "Ab7x"]
+        chat = [{"role": ("user", "assistant")[i % 2], "content": t} for i, t in enumerate(texts)]
+        try:
+            bare, asking = self._render(chat[:1]), self._render(chat[:1], prompt=True)
+            footer = self._render(chat[:2]).partition(texts[1])[2]
+        except ConversationError:
+            return _Frame()
+        try:
+            longer = self._render(chat)
+        except ConversationError:  # The template takes one exchange only.
+            longer = self._render(chat[:2])
+        header = asking[len(self._shared(bare, asking)) :]
+        before, _, after = longer.partition(texts[0])[2].partition(texts[1])
+        openings = (self._shared(header, before[at:]) for at in range(len(before)))
+        opening = max(openings, key=len, default="")
+        closings = map(self._through_stop, (footer, self._shared(footer, after)))
+        return _Frame(header, opening if opening.strip() else "", tuple(filter(None, closings)))
+
+    def _through_stop(self, footer: str) -> str:
+        """A footer as far as its EOS, or else its last added token."""
+        tokens = list(self._token.finditer(footer))
+        ends = [token for token in tokens if token[0] == self._eos] or tokens[-1:]
+        return footer[: ends[0].end()].lstrip() if ends else ""
+
+    def _shared(self, one: str, other: str) -> str:
+        """The start that two texts share, without half of a token, tag or word at its end."""
+        at = 0
+        while at < len(one):
+            unit = self._token.match(one, at) or _UNIT.match(one, at)
+            if unit is None or not other.startswith(unit[0], at):
+                break
+            at = unit.end()
+        return one[:at]
 
 
-def with_generation_marks(template: str) -> str:
-    """The template, made to write marks around what its {% generation %} tags enclose."""
-    return _GENERATION.sub(_marked_tag, template)
+_UNIT = re.compile(r"<[^<>\s]+>|\w+|.", re.DOTALL)
 
 
-def _marked_tag(tag: re.Match[str]) -> str:
-    """A generation tag that also writes a mark, and trims the same whitespace as before."""
-    left, end, right = tag.groups("")
-    mark = _CLOSE if end else _OPEN
-    return f"{{%{left} if true %}}{mark}{{% endif %}}{{% {end}generation {right}%}}"
+def _windows(
+    messages: list[Message], extents: dict[int, Span], size: int
+) -> Iterator[tuple[int, Span]]:
+    """Each assistant's turn, and the gap between the texts of the messages on either side."""
+    limits = [size] * len(messages)
+    for i in range(len(messages) - 1, 0, -1):
+        # A template may move the system prompt anywhere, so that is no limit.
+        bounds = i in extents and messages[i]["role"] != "system"
+        limits[i - 1] = extents[i][0] if bounds else limits[i]
+    earliest = 0
+    for i, message in enumerate(messages):
+        if message["role"] == "assistant":
+            yield i, (earliest, limits[i])
+        if i in extents and message["role"] != "system":
+            earliest = extents[i][1]
 
 
-def unmarked(marked: str) -> tuple[str, list[Span]]:
-    """The text without its marks, and the spans of it that they enclosed."""
-    parts = [part.replace(_OPEN, "") for part in _MARKED.split(marked)]
-    ends = list(accumulate(map(len, parts)))
-    return "".join(parts), list(zip(ends[::2], ends[1::2], strict=False))
-
-
-def _find_answers(
-    text: str, messages: list[Message], spoken: list[int], render: Render
-) -> dict[int, Span]:
-    """Where the turns' answers lie, found by rendering them with marks on."""
-    found = {i: message for i in spoken if (message := _marked_message(messages[i]))}
-    marked = [found.get(i, message) for i, message in enumerate(messages)]
-    same, spans = unmarked(render(marked)) if found else (text, [])
-    if same == text and len(spans) < len(found):
-        raise ConversationError("the template leaves out the content of the assistant's turn")
-    return dict(zip(found, spans, strict=True)) if (same, len(spans)) == (text, len(found)) else {}
-
-
-def _plain_answer(message: Message) -> str:
-    """The content of a turn that has nothing else, or an empty string."""
-    content = message.get("content")
-    if message.keys() <= _PLAIN_KEYS and isinstance(content, str) and "think>" not in content:
-        return content.strip()
-    return ""
-
-
-def _marked_message(message: Message) -> Message | None:
-    """Closes a mark after the answer, and opens one wherever a template might begin the turn."""
-    if not isinstance(message.get("content"), str) or calls_tools(message):
-        return None
-    thought, closing, answer = message["content"].rpartition("</think>")
-    if not answer.strip():
-        return None
-    thought = "<think>".join(map(_opened, thought.split("<think>", 1)))
-    if thought.lstrip().startswith("<think>"):
-        thought = _opened(thought)
-    end = len(answer.rstrip())
-    thoughts = {
-        key: _opened(message[key]) for key in _THOUGHTS if isinstance(message.get(key), str)
-    }
-    content = thought + closing + _opened(answer[:end]) + _CLOSE + answer[end:]
-    return {**message, **thoughts, "content": content}
-
-
-def _opened(text: str) -> str:
-    """The mark goes inside any whitespace, so that a template can still trim that."""
-    rest = text.lstrip()
-    return text.removesuffix(rest) + _OPEN + rest if rest else text
+def _no_stop(index: int) -> ConversationError:
+    return ConversationError(
+        f"the answer in message {index + 1} would teach no stop token, so the model would never"
+        " learn to end its turn. Pass a chat_template= that closes each answer with one of this"
+        " tokenizer's special tokens, inside the {% generation %} marks if it has those"
+    )

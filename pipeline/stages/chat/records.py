@@ -1,0 +1,84 @@
+"""Finds the conversation in a record, in whichever columns its file keeps that."""
+
+from collections.abc import Container, Mapping
+from typing import Any
+
+from pipeline.sources.bad_records import shown
+from pipeline.stages.chat.messages import ConversationError, Message, decoded, standard_messages
+
+ALPACA = ("instruction", "output")
+# One column holds a whole conversation. Of two, the first is a prompt and the second is learned.
+LAYOUTS = (("messages",), ("conversations",), ("conversation",), ("prompt", "completion"), ALPACA)
+ALPACA_EXTRAS = ("input", "history")
+
+
+def chat_columns(record: Mapping[str, Any]) -> tuple[str, ...]:
+    """The columns of the first of the usual layouts that the record fills, or none."""
+    for layout in LAYOUTS:
+        if record.get(layout[0]) is not None and record.get(layout[-1]) is not None:
+            return layout
+    return ()
+
+
+def layouts_among(names: Container[str]) -> list[tuple[str, ...]]:
+    return [layout for layout in LAYOUTS if all(name in names for name in layout)]
+
+
+def messages_of(
+    record: Mapping[str, Any], columns: tuple[str, ...], from_arrow: bool
+) -> list[Message]:
+    """The conversation in `columns`, or in the usual ones, after the record's `system` prompt."""
+    columns = columns or chat_columns(record)
+    if not columns:
+        raise ConversationError(f"it holds no conversation: {shown(dict(record))}")
+    if len(columns) == 1:
+        messages = standard_messages(record[columns[0]], from_arrow)
+    else:
+        prompt = _alpaca_prompt(record) if columns == ALPACA else record[columns[0]]
+        messages = _prompt_and_completion(prompt, record[columns[1]], from_arrow)
+    if not (system := record.get("system")):
+        return messages
+    (first,) = standard_messages([{"role": "system", "content": system}])
+    if not messages or messages[0]["role"] != "system":
+        return [first, *messages]
+    if messages[0]["content"] != first["content"]:
+        raise ConversationError(
+            "the column 'system' and message 1 are different system prompts; leave out one"
+        )
+    return messages
+
+
+def _prompt_and_completion(prompt: Any, completion: Any, from_arrow: bool) -> list[Message]:
+    asked = standard_messages(_side(prompt, "user"), from_arrow)
+    answered = standard_messages(_side(completion, "assistant"), from_arrow, len(asked) + 1)
+    if answered[: len(asked)] == asked:  # Preference data often repeats the prompt in each answer.
+        answered = answered[len(asked) :]
+    return [*({**m, "weight": 0} if m["role"] == "assistant" else m for m in asked), *answered]
+
+
+def _side(value: Any, role: str) -> Any:
+    """A prompt or a completion as messages. Text is one message, unless it is the JSON of some."""
+    found = decoded(value)
+    found = [found] if isinstance(found, Mapping) else found
+    first = found[0] if isinstance(found, list) and found else None
+    if isinstance(first, Mapping) and any(
+        {*keys} <= first.keys()
+        for keys in (("role", "content"), ("role", "tool_calls"), ("from", "value"))
+    ):
+        return found
+    is_text = isinstance(value, str) or not hasattr(value, "__len__")
+    return [{"role": role, "content": value}] if is_text else value
+
+
+def _alpaca_prompt(record: Mapping[str, Any]) -> list[Message]:
+    """The pairs of `history`, then `instruction` and `input` with a blank line between them."""
+    texts = [text for name in ("instruction", "input") if (text := record.get(name)) is not None]
+    if not all(isinstance(text, str) for text in texts):
+        raise ConversationError(f"'instruction' and 'input' must be text, not {shown(texts)}")
+    history = decoded(record.get("history")) or []
+    if not isinstance(history, list) or not all(
+        isinstance(pair, list) and len(pair) == 2 for pair in history
+    ):
+        raise ConversationError(f"'history' must be a list of pairs, not {shown(history)}")
+    turns = [*(text for pair in history for text in pair), "\n\n".join(filter(None, texts))]
+    return [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(turns)]
