@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipeline.columns.gather import SEGMENT_IDS, SEGMENT_POS
+from pipeline.columns.gather import EXAMPLE_MASK, SEGMENT_IDS, SEGMENT_POS
+from pipeline.columns.losses import IGNORED, LABELS, LOSS_MASKS, LOSS_WEIGHTS
 from pipeline.engine.checks import optional_whole, whole
-from pipeline.stages.chat.completion import LOSS_WEIGHTS
 
 Batch = Mapping[str, Any]
-IGNORED = -100  # The label that PyTorch's cross-entropy skips.
+ATTENTION_MASK = "attention_mask"
 _PAIRS = (("src", "tgt"), ("inputs", "targets"))
 
 
@@ -23,13 +23,12 @@ class _Tokens(NamedTuple):
     segments: np.ndarray
     positions: np.ndarray
     weights: np.ndarray  # Of predicting each token; 0 on padding.
+    targets: np.ndarray  # What to predict in each token's place: its id, or the data's own label.
 
     @property
     def starts(self) -> np.ndarray:
         """True where an example, or a row's padding, begins."""
-        starts = np.ones(self.segments.shape, bool)
-        np.not_equal(self.segments[:, 1:], self.segments[:, :-1], out=starts[:, 1:])
-        return starts
+        return _starts(self.segments)
 
 
 def with_decoder_inputs(
@@ -96,7 +95,10 @@ def t5x_inputs(
 def maxtext_inputs(
     batch: Batch, column: str | None = None, *, weights: str | None = None
 ) -> dict[str, np.ndarray]:
-    """MaxText's fields. A target that carries no loss has a `targets_segmentation` of 0."""
+    """MaxText's fields. A target that carries no loss has a `targets_segmentation` of 0.
+
+    There are no others, because MaxText slices and shards every field along two axes.
+    """
     tokens = _tokens(batch, column, weights)
     inputs, labels, loss_weights = _shifted(tokens, None)
     return {
@@ -104,9 +106,8 @@ def maxtext_inputs(
         "inputs_segmentation": tokens.segments,
         "inputs_position": tokens.positions,
         "targets": labels,
-        "targets_segmentation": tokens.segments * _on_or_off(loss_weights, "MaxText"),
+        "targets_segmentation": tokens.segments * on_or_off(loss_weights, "MaxText"),
         "targets_position": tokens.positions.copy(),
-        "loss_tokens": _count(loss_weights),
     }
 
 
@@ -120,20 +121,21 @@ def huggingface_inputs(
     """
     tokens = _tokens(batch, column, weights)
     ids, positions, starts = tokens.ids, tokens.positions, tokens.starts
-    learned = _on_or_off(tokens.weights, "Hugging Face") & ~starts
+    labels = np.where(on_or_off(tokens.weights, "Hugging Face") & ~starts, tokens.targets, IGNORED)
     if flatten:
         real = tokens.segments > 0
-        ids, positions, starts, learned = (a[real][None] for a in (ids, positions, starts, learned))
+        ids, positions, starts, labels = (a[real][None] for a in (ids, positions, starts, labels))
     if not ids.size:  # A filler. The model must still run, or the other ranks would wait for it.
         ids, positions = np.zeros((1, 2), np.int32), np.array([[0, 1]])
-        starts, learned = positions == 0, positions < 0
-    input_ids = ids.astype(np.int64)
+        starts, labels = positions == 0, np.full(ids.shape, IGNORED)
     borders = np.append(np.flatnonzero(starts), ids.size).astype(np.int32)
-    longest, count = int(np.diff(borders).max()), int(np.count_nonzero(learned))
+    longest, count = int(np.diff(borders).max()), int(np.count_nonzero(labels != IGNORED))
     return {
-        "input_ids": input_ids,
+        "input_ids": ids.astype(np.int64),
         "position_ids": positions.astype(np.int64),
-        "labels": np.where(learned, input_ids, IGNORED),
+        "labels": labels.astype(np.int64),
+        # Convolutions and state-space layers look for the borders here, and not in the positions.
+        "seq_idx": np.cumsum(starts, axis=1, dtype=np.int32) - 1,
         "cu_seq_lens_q": borders,
         "cu_seq_lens_k": borders.copy(),
         "max_length_q": longest,
@@ -151,10 +153,10 @@ def _shifted(tokens: _Tokens, start_id: int | None) -> tuple[np.ndarray, np.ndar
     ids, starts, real = tokens.ids, tokens.starts, tokens.segments > 0
     if start_id is not None:
         inputs = np.where(starts, np.int32(start_id), np.roll(ids, 1, axis=1))
-        return inputs * real, ids * real, tokens.weights
+        return inputs * real, tokens.targets * real, tokens.weights
     # Column 0 is always a start, so what rolls round to the end of a row is masked too.
     follows = real & ~starts
-    labels, weights = (np.roll(each * follows, -1, axis=1) for each in (ids, tokens.weights))
+    labels, weights = (np.roll(a * follows, -1, axis=1) for a in (tokens.targets, tokens.weights))
     return ids * real, labels, weights
 
 
@@ -163,7 +165,7 @@ def _count(weights: np.ndarray) -> np.ndarray:
     return (weights != 0).sum(axis=1, dtype=np.int32)
 
 
-def _on_or_off(weights: np.ndarray, library: str) -> np.ndarray:
+def on_or_off(weights: np.ndarray, library: str) -> np.ndarray:
     on = weights != 0
     if (weights != on).any():
         raise ValueError(
@@ -174,7 +176,23 @@ def _on_or_off(weights: np.ndarray, library: str) -> np.ndarray:
 
 
 def _sequence_columns(batch: Batch, weights: str | None) -> list[str]:
-    return [n for n in batch if n + SEGMENT_IDS in batch and n not in (weights, LOSS_WEIGHTS)]
+    """The columns of ids. `labels` is one only if no other is there."""
+    sides = (weights, *LOSS_MASKS, ATTENTION_MASK)
+    found = [name for name in batch if name + SEGMENT_IDS in batch and name not in sides]
+    return [name for name in found if name != LABELS] or found
+
+
+def _starts(segments: np.ndarray) -> np.ndarray:
+    starts = np.ones(segments.shape, bool)
+    np.not_equal(segments[:, 1:], segments[:, :-1], out=starts[:, 1:])
+    return starts
+
+
+def _per_token(batch: Batch, name: str, column: str) -> np.ndarray:
+    if not np.array_equal(batch.get(name + SEGMENT_IDS, ()), batch[column + SEGMENT_IDS]):
+        value = "label" if name == LABELS else "weight"
+        raise ValueError(f"{name!r} must have one {value} for each token of {column!r}")
+    return np.asarray(batch[name])
 
 
 def _layout(batch: Batch, column: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -190,6 +208,14 @@ def _layout(batch: Batch, column: str) -> tuple[np.ndarray, np.ndarray, np.ndarr
             " [rows, length]; convert after batch() or bucket()"
         )
     ids, segments, positions = (array.astype(np.int32, copy=False) for array in arrays)
+    if np.ndim(batch.get(EXAMPLE_MASK)) == 1:
+        segments = segments * np.asarray(batch[EXAMPLE_MASK], bool)[:, None]
+    # Data that was padded before it was saved says so in its attention mask.
+    if column in ("input_ids", "ids") and ATTENTION_MASK in batch:
+        segments = segments * (_per_token(batch, ATTENTION_MASK, column) != 0)
+        places = np.arange(ids.shape[1], dtype=np.int32)
+        positions = places - np.maximum.accumulate(places * _starts(segments), axis=1)
+        positions *= segments > 0
     return ids, segments, positions
 
 
@@ -208,14 +234,14 @@ def _tokens(batch: Batch, column: str | None, weights: str | None) -> _Tokens:
             )
         (column,) = found
     ids, segments, positions = _layout(batch, column)
-    loss_weights = (segments > 0).astype(np.float32)
-    name = weights or LOSS_WEIGHTS
-    if name in batch:
-        if name + SEGMENT_IDS not in batch or not np.array_equal(
-            batch[name + SEGMENT_IDS], segments
-        ):
-            raise ValueError(f"{name!r} must have one weight for each token of {column!r}")
-        loss_weights *= batch[name]
-    elif weights is not None:
+    if weights is not None and weights not in batch:
         raise ValueError(f"the batch has no column of weights {weights!r}; it has {list(batch)}")
-    return _Tokens(ids, segments, positions, loss_weights)
+    loss_weights, targets = (segments > 0).astype(np.float32), ids
+    for name in [weights] if weights else [name for name in LOSS_MASKS if name in batch]:
+        loss_weights *= _per_token(batch, name, column)
+    if LABELS + SEGMENT_IDS in batch and weights != LABELS:
+        targets = _per_token(batch, LABELS, column).astype(np.int32)
+        loss_weights *= targets != IGNORED
+        ids = np.maximum(ids, 0)
+        targets = np.where(targets == IGNORED, ids, targets)
+    return _Tokens(ids, segments, positions, loss_weights, targets)

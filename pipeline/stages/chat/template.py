@@ -92,7 +92,8 @@ class ChatTemplate:
                 return self._checked(*each)
             except ConversationError as error:
                 errors.append(error)
-        raise errors[0]
+        # A lost part says more than a failure, which may only be that of the wrong spelling.
+        raise min(errors, key=lambda error: error.__cause__ is not None)
 
     def _checked(self, messages: list[Message], tools: list[Any]) -> Runs:
         template, marking = self._templates[bool(tools)], self._marked[bool(tools)]

@@ -11,6 +11,7 @@ from pipeline.stages.chat.messages import ConversationError, Message, is_learned
 from pipeline.stages.chat.parts import Rendering, Span, end_of_calls
 
 Render = Callable[..., str]  # Takes messages, and `prompt=True` to ask for an answer.
+_UNIT = re.compile(r"<[^<>\s]+>|\w+|.", re.DOTALL)  # A tag, a word or any other character.
 
 
 class _Frame(NamedTuple):
@@ -38,13 +39,19 @@ class TurnFinder:
     ) -> list[Span]:
         """The turns to learn. `render_prefix(n, prompt)` renders the first n messages."""
         text, turns, done = rendering.text, [], 0
+        # To render the conversation so far at every turn would take quadratic time.
+        header_sizes: dict[str, int] = {}
+        call_stop = None
         for i, window in _windows(messages, extents, len(text)):
             message, (earliest, limit) = messages[i], window
             earliest = max(earliest, done)
             first, last = extents.get(i, (limit, earliest))
             start = self._after_header(text, earliest, first)
-            if start is None:
+            if start is None and (gap := text[earliest:first]) in header_sizes:
+                start = earliest + header_sizes[gap]
+            elif start is None:
                 start = self._after_prompt(rendering, render_prefix, i, earliest, first)
+                header_sizes |= {} if start is None else {gap: start - earliest}
             if start is None and i in extents and "tool_calls" not in message:
                 start = first
             if start is None or not earliest <= start <= first <= limit:
@@ -56,7 +63,12 @@ class TurnFinder:
                 )
             last = max(last, end_of_calls(text, (start, limit), message, i + 1))
             end = self._after_closing(text, last, limit)
-            if end is None and (self._frame.closings or "tool_calls" in message):
+            if end is None and "tool_calls" in message:
+                # A call has a stop token of its own, which ends a conversation that is cut there.
+                call_stop = call_stop or self._last_stop(render_prefix(i + 1, False).text)
+                at = text.find(call_stop, last, limit) if call_stop else -1
+                end = at + len(call_stop) if at >= 0 else None
+            if end is None and self._frame.closings:
                 end = next((stop.end() for stop in self._stops(text, last, limit)), None)
             if is_learned(message):
                 if end is None:
@@ -119,8 +131,12 @@ class TurnFinder:
     def _stops(self, text: str, start: int, end: int) -> Iterator[re.Match[str]]:
         """The tokens at which generation can stop. `</think>` and its like are not special."""
         for token in self._token.finditer(text, start, end):
-            if self._added[token[0]] or any(map(token[0].__eq__, self._closing_tokens)):
+            if self._added[token[0]] or token[0] in self._closing_tokens:
                 yield token
+
+    def _last_stop(self, text: str) -> str:
+        stops = [stop[0] for stop in self._stops(text, 0, len(text))]
+        return stops[-1] if stops and text.rstrip().endswith(stops[-1]) else ""
 
     @cached_property
     def _closing_tokens(self) -> list[str]:
@@ -143,13 +159,18 @@ class TurnFinder:
         before, _, after = longer.partition(texts[0])[2].partition(texts[1])
         openings = (self._shared(header, before[at:]) for at in range(len(before)))
         opening = max(openings, key=len, default="")
-        closings = map(self._through_stop, (footer, self._shared(footer, after)))
+        footers = (footer, self._shared(footer, after))
+        closings = (self._through_stop(each, has_header=bool(header)) for each in footers)
         return _Frame(header, opening if opening.strip() else "", tuple(filter(None, closings)))
 
-    def _through_stop(self, footer: str) -> str:
-        """A footer as far as its EOS, or else its last added token."""
+    def _through_stop(self, footer: str, has_header: bool) -> str:
+        """A footer as far as its EOS, or else its last added token.
+
+        Some templates ask for an answer unbidden, so their footer runs on into the next header.
+        """
         tokens = list(self._token.finditer(footer))
-        ends = [token for token in tokens if token[0] == self._eos] or tokens[-1:]
+        ends = [token for token in tokens if token[0] == self._eos]
+        ends = ends or (tokens[-1:] if has_header else tokens[:1])
         return footer[: ends[0].end()].lstrip() if ends else ""
 
     def _shared(self, one: str, other: str) -> str:
@@ -161,9 +182,6 @@ class TurnFinder:
                 break
             at = unit.end()
         return one[:at]
-
-
-_UNIT = re.compile(r"<[^<>\s]+>|\w+|.", re.DOTALL)
 
 
 def _windows(
