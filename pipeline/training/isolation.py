@@ -16,7 +16,9 @@ _LENGTH = 6  # Of each of the two examples in the probe.
 
 
 def marks_borders(inputs: Mapping[str, Any]) -> bool:
-    return all(name in inputs for name in ("input_ids", "position_ids", LABELS))
+    """Whether the batch has a label for each token, and tells where examples begin."""
+    shapes = {getattr(inputs.get(n), "shape", None) for n in ("input_ids", "position_ids", LABELS)}
+    return len(shapes) == 1 and None not in shapes
 
 
 def learns_after_a_border(inputs: Mapping[str, Any]) -> bool:
@@ -28,12 +30,13 @@ def learns_after_a_border(inputs: Mapping[str, Any]) -> bool:
 def leaks(run: Callable[[dict[str, Any]], Any], like: Mapping[str, Any], is_exact: bool) -> bool:
     """Whether an example's outputs change when the one before it does.
 
-    `run` gives the model's logits for the arguments, which are named as those of the batch `like`.
+    `run` calls the model with the arguments, which are named as those of the batch `like`.
     """
 
     def change(lengths: list[int]) -> float:
-        one, other = (run(_probe(first, lengths, like))[:, _LENGTH:].float() for first in (3, 9))
-        return float((one - other).abs().max())
+        outputs = (run(_probe(first, lengths, like)) for first in (3, 9))
+        one, other = (each["logits"] if isinstance(each, Mapping) else each[0] for each in outputs)
+        return float((one.float() - other.float())[:, _LENGTH:].abs().max())
 
     # A mixture of experts rounds differently when other tokens change. So the change is compared
     # with the one that the same tokens cause from inside the example.

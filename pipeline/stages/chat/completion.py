@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.columns import Ragged
+from pipeline.columns.losses import IDS, LOSS_WEIGHTS
 from pipeline.columns.spans import copy_spans, offsets_of
 from pipeline.columns.table import Columns
 from pipeline.columns.values import as_sequences
@@ -14,18 +15,21 @@ from pipeline.engine.block import NO_COUNTS, Counts
 from pipeline.engine.facts import Facts
 from pipeline.engine.stage import Stage
 from pipeline.stages.rowwise.base import RowWise
-from pipeline.stages.rowwise.tokenize import Tokenize
-
-IDS, LOSS_WEIGHTS = "ids", "loss_weights"
+from pipeline.stages.rowwise.tokenize import Tokenize, default_bos
 
 
 def tokenize_completion(
-    upstream: Stage, tokenizer: Any, prompt: str, completion: str, bos: bool, eos: bool
+    upstream: Stage, tokenizer: Any, prompt: str, completion: str, bos: bool | None, eos: bool
 ) -> Stage:
     # Each is encoded alone, so the prompt has the ids that it will have when the model is used.
     if prompt == completion:
         raise ValueError("tokenize_completion: the prompt and the completion must be two columns")
-    stage = Tokenize(upstream, {prompt: tokenizer}, bos, False)
+    if (upstream.facts.kinds or {}).get(prompt) == "object":
+        raise ValueError(
+            f"tokenize_completion: column {prompt!r} is not text; for lists of messages, call"
+            " tokenize_chat"
+        )
+    stage = Tokenize(upstream, {prompt: tokenizer}, default_bos(bos, [tokenizer]), False)
     return JoinCompletion(Tokenize(stage, {completion: tokenizer}, False, eos), prompt, completion)
 
 
@@ -33,8 +37,8 @@ def tokenize_completion(
 class WeightedIds(RowWise):
     """A stage that puts `ids` and `loss_weights` in the place of the columns that it reads."""
 
-    @property
-    def reads(self) -> tuple[str, ...]:
+    def reads(self, names: Iterable[str]) -> tuple[str, ...]:
+        """The columns that it replaces, given those that there are."""
         raise NotImplementedError
 
     def __post_init__(self) -> None:
@@ -43,7 +47,7 @@ class WeightedIds(RowWise):
         self._others(self.upstream.facts.kinds or ())
 
     def _others(self, names: Iterable[str]) -> list[str]:
-        others = [name for name in names if name not in self.reads]
+        others = [name for name in names if name not in self.reads(names)]
         if taken := {IDS, LOSS_WEIGHTS} & {*others}:
             raise ValueError(f"{self.name}: the column {min(taken)!r} exists; rename() it first")
         return others
@@ -66,12 +70,11 @@ class JoinCompletion(WeightedIds):
     prompt: str
     completion: str
 
-    @property
-    def reads(self) -> tuple[str, ...]:
+    def reads(self, names: Iterable[str]) -> tuple[str, ...]:
         return (self.prompt, self.completion)
 
     def apply(self, table: Columns) -> tuple[Columns, Counts]:
-        parts = [as_sequences(table[name]) for name in self.reads]
+        parts = [as_sequences(table[name]) for name in (self.prompt, self.completion)]
         lengths = np.stack([part.lengths for part in parts], axis=1).reshape(-1)
         borders = offsets_of(lengths)
         ids = np.empty(borders[-1], np.int32)

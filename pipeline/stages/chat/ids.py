@@ -36,6 +36,8 @@ class ChatEncoder:
 
     def encode(self, chats: Sequence[Runs]) -> tuple[Ragged, np.ndarray]:
         """The ids, and a weight for each: 1 if any of its characters is in a run to learn."""
+        if not chats:
+            return Ragged(np.zeros(0, np.int32), [0]), np.zeros(0, np.float32)
         ids, turns = self._by_spelling(chats) or self._by_offsets(chats)
         weights = np.zeros(len(ids.values), np.float32)
         weights[span_indices(turns[:, 0], turns[:, 1] - turns[:, 0])] = 1

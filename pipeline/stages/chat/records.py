@@ -9,7 +9,6 @@ from pipeline.stages.chat.messages import ConversationError, Message, decoded, s
 ALPACA = ("instruction", "output")
 # One column holds a whole conversation. Of two, the first is a prompt and the second is learned.
 LAYOUTS = (("messages",), ("conversations",), ("conversation",), ("prompt", "completion"), ALPACA)
-ALPACA_EXTRAS = ("input", "history")
 
 
 def chat_columns(record: Mapping[str, Any]) -> tuple[str, ...]:
@@ -22,6 +21,12 @@ def chat_columns(record: Mapping[str, Any]) -> tuple[str, ...]:
 
 def layouts_among(names: Container[str]) -> list[tuple[str, ...]]:
     return [layout for layout in LAYOUTS if all(name in names for name in layout)]
+
+
+def columns_read(named: tuple[str, ...], names: Container[str]) -> tuple[str, ...]:
+    """The columns that go into the conversation, given those that the user named, if any."""
+    layout = named or next(iter(layouts_among(names)), ())
+    return (*layout, *(("input", "history") if layout == ALPACA else ()), "system", "tools")
 
 
 def messages_of(

@@ -1,44 +1,95 @@
 """Conversations become ids, with the loss on the assistant's turns alone."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 
+import numpy as np
+
+from pipeline.columns.losses import IDS
 from pipeline.columns.table import Columns
 from pipeline.engine.block import Block, Counts, Cursor, split_blocks
 from pipeline.engine.checks import need_columns
-from pipeline.stages.chat.completion import IDS, WeightedIds
-from pipeline.stages.chat.messages import ConversationError
+from pipeline.engine.facts import Facts, Kinds
+from pipeline.engine.fields import ADDED
+from pipeline.engine.stage import Stage
+from pipeline.sources.bad_records import skips_bad
+from pipeline.stages.chat.completion import WeightedIds
+from pipeline.stages.chat.messages import ConversationError, standard_tools
+from pipeline.stages.chat.records import LAYOUTS, columns_read, layouts_among, messages_of
 from pipeline.stages.chat.template import ChatTemplate
 
-_TOOLS = "tools"
-_CHATS_PER_BLOCK = 256  # A template is slow, and the first batch should not wait for thousands.
+_USUAL = "messages"  # As `column`, it stands for all the usual layouts.
+_CHATS_PER_BLOCK = 1024  # A template can be slow, and the first batch should not wait for long.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class TokenizeChat(WeightedIds):
     name = "tokenize_chat"
     template: ChatTemplate
-    column: str = "messages"
+    column: str | tuple[str, ...] = _USUAL
+    bad_records: str | None = field(default=None, metadata=ADDED)
 
     def __post_init__(self) -> None:
+        if len(self._named) > 2:
+            raise ValueError("tokenize_chat: name one column, or a prompt's and a completion's")
         super().__post_init__()
-        need_columns(self.name, [self.column], self.upstream.facts.kinds)
+        self._check_columns(self.upstream.facts.kinds)
 
     @property
-    def reads(self) -> tuple[str, ...]:
-        return (self.column, _TOOLS)
+    def _named(self) -> tuple[str, ...]:
+        if isinstance(self.column, str):
+            return () if self.column == _USUAL else (self.column,)
+        return self.column
+
+    def _check_columns(self, kinds: Kinds | None) -> None:
+        need_columns(self.name, self._named, kinds)
+        if kinds and not (self._named or layouts_among(kinds)):
+            usual = ", ".join(" and ".join(map(repr, layout)) for layout in LAYOUTS)
+            raise ValueError(
+                f"tokenize_chat: there is no column {usual} among {list(kinds)}; name the"
+                " conversation's, or a prompt's and a completion's, as in column=('ask', 'reply')"
+            )
+
+    def reads(self, names: Iterable[str]) -> tuple[str, ...]:
+        return columns_read(self._named, list(names))
+
+    @cached_property
+    def _sources(self) -> list[Stage]:
+        return [stage for stage in self.lineage() if not stage.inputs]
+
+    @cached_property
+    def _skips_bad(self) -> bool:
+        if self.bad_records is not None:
+            return skips_bad(self.bad_records)
+        return all(getattr(source, "skip_bad", False) for source in self._sources)
+
+    def describe(self) -> Facts:
+        facts = super().describe()
+        return facts._replace(keeps_rows=False, counts_rounds=False) if self._skips_bad else facts
+
+    @property
+    def length(self) -> int | None:
+        return None if self._skips_bad else self.upstream.length
 
     def sized(self, blocks: Cursor) -> Iterable[Block]:
         return split_blocks(blocks, max_rows=_CHATS_PER_BLOCK)
 
     def apply(self, table: Columns) -> tuple[Columns, Counts]:
-        need_columns(self.name, [self.column], table.kinds)
-        tools = table[_TOOLS] if _TOOLS in table.kinds else [None] * len(table)
-        chats = []
-        for row, (messages, own_tools) in enumerate(zip(table[self.column], tools, strict=True)):
+        self._check_columns(table.kinds)
+        from_arrow = any(source.name in ("read_parquet", "from_arrow") for source in self._sources)
+        chats, bad, named, render = [], [], self._named, self.template.render
+        for row, record in enumerate(table.rows()):
             try:
-                chats.append(self.template.render(messages, own_tools))
+                messages = messages_of(record, named, from_arrow)
+                chats.append(render(messages, standard_tools(record.get("tools"), from_arrow)))
             except ConversationError as error:
-                raise self.bad_row(table, row, str(error)) from error
+                if not self._skips_bad:
+                    raise self.bad_row(table, row, str(error)) from error
+                bad.append(row)
         ids, weights = self.template.encoder.encode(chats)
-        return self.replaced(table, ids, weights), {f"tokens/{IDS}": len(weights)}
+        counts = {f"tokens/{IDS}": len(weights)}
+        if bad:
+            table = table.take(np.delete(np.arange(len(table)), bad))
+            counts["filtered/bad_record"] = len(bad)
+        return self.replaced(table, ids, weights), counts
