@@ -102,6 +102,21 @@ class Dataset:
 
         return TorchDataset(self._stage, self._ahead)
 
+    def to_huggingface(self) -> Any:
+        """All the examples as a `datasets.Dataset` in memory, which TRL's trainers take.
+
+        `ids` becomes `input_ids`, and `loss_weights` becomes `labels` with -100 where it is 0.
+        """
+        facts = self._stage.facts
+        if facts.level != "examples" or facts.endless:
+            raise ValueError(
+                "to_huggingface takes a finite dataset of examples. Call it before an endless"
+                " repeat(), pack, bucket or batch, and leave those to the trainer"
+            )
+        from pipeline.training.arrow import to_huggingface
+
+        return to_huggingface(self.blocks())
+
     def to_tensorflow(
         self, *, state: Mapping[str, Any] | None = None, with_state: bool = False
     ) -> Any:
@@ -159,9 +174,13 @@ class Dataset:
         return self._then(Enumerate(self._stage, column))
 
     @printed_as_called
-    def tokenize(self, tokenizer: Any, *, bos: bool = False, eos: bool = True) -> Dataset:
-        """Turns every text column, or those in `{column: tokenizer}`, into int32 ids."""
-        from pipeline.stages.rowwise.tokenize import Tokenize
+    def tokenize(self, tokenizer: Any, *, bos: bool | None = None, eos: bool = True) -> Dataset:
+        """Turns every text column, or those in `{column: tokenizer}`, into int32 ids.
+
+        By default BOS is added if the tokenizer's own library would add it. A text that starts
+        with BOS or ends with EOS gets no second one.
+        """
+        from pipeline.stages.rowwise.tokenize import Tokenize, default_bos
         from pipeline.tokenizers.foreign.wrapping import as_tokenizer, as_tokenizers
 
         if isinstance(tokenizer, Mapping):
@@ -170,7 +189,8 @@ class Dataset:
             tokenizer = as_tokenizers(tokenizer)
         else:
             tokenizer = as_tokenizer(tokenizer)
-        return self._then(Tokenize(self._stage, tokenizer, bool(bos), bool(eos)))
+        bos = default_bos(bos, tokenizer.values() if isinstance(tokenizer, dict) else [tokenizer])
+        return self._then(Tokenize(self._stage, tokenizer, bos, bool(eos)))
 
     @printed_as_called
     def tokenize_completion(
@@ -179,7 +199,7 @@ class Dataset:
         prompt: str = "prompt",
         completion: str = "completion",
         *,
-        bos: bool = False,
+        bos: bool | None = None,
         eos: bool = True,
     ) -> Dataset:
         """Joins two text columns into `ids`, with `loss_weights` of 1 on the completion and EOS."""
@@ -188,28 +208,34 @@ class Dataset:
 
         encoder = as_tokenizer(tokenizer)
         return self._then(
-            tokenize_completion(self._stage, encoder, prompt, completion, bool(bos), bool(eos))
+            tokenize_completion(self._stage, encoder, prompt, completion, bos, bool(eos))
         )
 
     @printed_as_called
     def tokenize_chat(
         self,
         tokenizer: Any,
-        column: str = "messages",
+        column: str | Sequence[str] = "messages",
         *,
         chat_template: str | None = None,
+        may_omit: str | Iterable[str] = (),
+        bad_records: str | None = None,
         **variables: Any,
     ) -> Dataset:
         """Turns conversations into `ids`, with `loss_weights` of 1 on the assistant's turns.
 
         `tokenizer` is one from `transformers`. Its template also gets the column `tools`, if there
-        is one, and the `variables`.
+        is one, and the `variables`. Without `messages`, ShareGPT's, Alpaca's and `prompt` and
+        `completion` columns are found. `column` may name another, or a prompt's and a completion's.
+        A part that the template would lose is an error, unless `may_omit` names it: "reasoning" or
+        "tools". `bad_records` is "error" or "skip", and by default what the reader was given.
         """
         from pipeline.stages.chat.stage import TokenizeChat
         from pipeline.stages.chat.template import ChatTemplate
 
-        template = ChatTemplate(tokenizer, chat_template, variables)
-        return self._then(TokenizeChat(self._stage, template, column))
+        template = ChatTemplate(tokenizer, chat_template, variables, _names(may_omit))
+        columns = column if isinstance(column, str) else tuple(column)
+        return self._then(TokenizeChat(self._stage, template, columns, bad_records))
 
     # Order.
 

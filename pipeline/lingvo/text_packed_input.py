@@ -121,7 +121,7 @@ class _Recipe:
         encoded = {"src": tokenizers["src"]} if p.is_masked(source) else tokenizers
         for eos in sorted({tokenizer.append_eos for tokenizer in encoded.values()}):
             alike = {side: each for side, each in encoded.items() if each.append_eos == eos}
-            stage = Tokenize(stage, alike, eos=eos)
+            stage = Tokenize(stage, alike, eos=eos, doubles=True)
         if p.is_masked(source):
             same = {name: name for name in stage.facts.kinds or ()}
             stage = Arrange(stage, {**same, "tgt": "src"})

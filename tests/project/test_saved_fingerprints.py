@@ -103,7 +103,9 @@ RECIPES = {
     "ascii": lambda: pairs().tokenize(pipeline.AsciiTokenizer(), bos=True),
     "sentencepiece": lambda: pairs().tokenize(pipeline.SentencePieceTokenizer(MODEL)),
     "wpm": lambda: pairs().tokenize({"src": pipeline.WpmTokenizer(PIECES, 0.9, seed=2)}),
-    "wordpiece": lambda: pairs().tokenize(pipeline.WordPieceTokenizer(INPUTS / "vocab.txt", True)),
+    "wordpiece": lambda: pairs().tokenize(
+        pipeline.WordPieceTokenizer(INPUTS / "vocab.txt", True), bos=False
+    ),
     "vocab file": lambda: pairs().tokenize(
         pipeline.VocabFileTokenizer(PIECES, load_token_ids_from_vocab=False)
     ),

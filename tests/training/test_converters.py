@@ -103,7 +103,6 @@ def test_maxtext_fields():
         "targets": [6, 7, 0, 9, 0, 0],
         "targets_segmentation": [1, 1, 0, 2, 0, 0],
         "targets_position": [0, 1, 2, 0, 1, 0],
-        "loss_tokens": 3,
     }
 
 
@@ -115,16 +114,20 @@ CONVERTERS = [
 ]
 
 
+def loss_tokens(out):
+    return np.sum(out["loss_tokens"] if "loss_tokens" in out else out["targets_segmentation"] > 0)
+
+
 @pytest.mark.parametrize("convert", CONVERTERS)
 def test_a_filler_has_no_loss_tokens(convert):
-    assert np.sum(convert(filler())["loss_tokens"]) == 0
+    assert loss_tokens(convert(filler())) == 0
 
 
 @pytest.mark.parametrize("convert", CONVERTERS)
 def test_a_batch_of_empty_examples_has_no_loss_tokens(convert):
     examples = pipeline.from_arrays({"ids": pipeline.Ragged(np.zeros(0, np.int32), [0, 0, 0])})
     (out,) = examples.batch(2).map(convert)
-    assert np.sum(out["loss_tokens"]) == 0
+    assert loss_tokens(out) == 0
 
 
 @pytest.mark.parametrize("convert", CONVERTERS)

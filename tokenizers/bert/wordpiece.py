@@ -65,7 +65,7 @@ class WordPieceTokenizer(WordTokenizer):
         self._names = re.compile(f"({'|'.join(map(re.escape, names)) or '(?!)'})".encode())
         self.vocab_size = len(self._pieces)
         self.pad_id, self.bos_id, self.eos_id = map(self._ids.get, _SPECIALS[:3])
-        self.unk_id = self._ids["[UNK]"]
+        self.unk_id, self.adds_bos = self._ids["[UNK]"], self.bos_id is not None
         self._accept(**lingvo_params)
 
     def _encode_text(self, text: bytes) -> list[int]:

@@ -54,7 +54,8 @@ def _wrap(tokenizer: Any) -> Tokenizer:
     if "tokenizers" in libraries and hasattr(tokenizer, "to_str"):
         # The ready-made classes, such as BertWordPieceTokenizer, hold the real tokenizer.
         backend = getattr(tokenizer, "_tokenizer", tokenizer)
-        return HuggingFaceTokenizer(backend, backend.encode_special_tokens)
+        wrapped = HuggingFaceTokenizer(backend, backend.encode_special_tokens)
+        return _with_bos(wrapped, _ids_before_text(backend))
     if "tiktoken" in libraries:
         return TiktokenTokenizer(tokenizer)
     if "sentencepiece" in libraries:
@@ -66,7 +67,8 @@ def _wrap(tokenizer: Any) -> Tokenizer:
             )
         samples = tokenizer._enable_sampling
         sampling = (tokenizer._nbest_size, tokenizer._alpha) if samples else ()
-        return SentencePieceTokenizer(tokenizer.serialized_model_proto(), *sampling)
+        pieces = SentencePieceTokenizer(tokenizer.serialized_model_proto(), *sampling)
+        return _with_bos(pieces, [pieces.bos_id] if tokenizer._add_bos else [])
     if callable(tokenizer):
         return _FunctionTokenizer(tokenizer)
     raise TypeError(
@@ -85,7 +87,30 @@ def _from_transformers(original: Any) -> Tokenizer:
     bos, eos = original.bos_token_id, original.eos_token_id
     wrapped.bos_id = original.cls_token_id if bos is None else bos
     wrapped.eos_id = original.sep_token_id if eos is None else eos
-    return wrapped
+    if backend is not None:
+        return _with_bos(wrapped, _ids_before_text(backend))
+    framed = original.build_inputs_with_special_tokens([-1])
+    return _with_bos(wrapped, framed[: framed.index(-1)])
+
+
+def _ids_before_text(backend: Any) -> list[int]:
+    """The special ids that a tokenizer of the `tokenizers` library puts before each text."""
+    if backend.post_processor is None:
+        return []
+    from tokenizers import Tokenizer as Bare
+    from tokenizers.models import WordLevel
+
+    # A text of our own vocabulary is safe from the real one's padding and unknown words.
+    text = Bare(WordLevel({"a": 0}, "a")).encode("a")
+    framed = backend.post_processor.process(text)
+    return framed.ids[: framed.special_tokens_mask.index(0)]
+
+
+def _with_bos(tokenizer: Tokenizer, before_text: list[Any]) -> Tokenizer:
+    """Notes whether the tokenizer's own library starts each text with a BOS, and which."""
+    if before_text and before_text[0] is not None:
+        tokenizer.bos_id, tokenizer.adds_bos = before_text[0], True  # type: ignore[attr-defined]
+    return tokenizer
 
 
 class _PythonTokenizer(Tokenizer):

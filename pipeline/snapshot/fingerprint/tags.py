@@ -54,9 +54,7 @@ _GROUPS = {
     "stages.batch": "Batch",
     "stages.bucket": "Bucket",
     "stages.chat": "TokenizeChat",
-    "stages.chat_ids": "ChatEncoder",
     "stages.chat_template": "ChatTemplate",
-    "stages.chat_turns": "TurnFinder",
     "stages.completion": "JoinCompletion",
     "stages.cut": "Skip Take",
     "stages.enumerate": "Enumerate",
@@ -90,12 +88,10 @@ _FIRST_NAMES = {"DealBatches": "ShardBatches", "DealRows": "ShardRows", "DivideC
 # The attributes that count, in order, for classes that cannot mark their fields. A further field of
 # a named tuple counts unless it has its default. A further attribute of another class never does.
 ATTRIBUTES = {
-    "ChatEncoder": "tokenizer",
-    "ChatTemplate": "_tokenizer _variables _templates _marked encoder _turns",
+    "ChatTemplate": "_tokenizer _variables _templates",
     "ColumnType": "kind dtype",
     "Layout": "names places width used separator padded has_header",
     "TableOptions": "columns separator quoted header skip_lines extra_fields",
-    "TurnFinder": "_render _control",
 }
 
 

@@ -1,7 +1,7 @@
 """Text columns become ids."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from pipeline.columns import Text
@@ -12,16 +12,25 @@ from pipeline.columns.values import Column
 from pipeline.engine.block import BLOCK_BYTES, Block, Counts, Cursor, merge_blocks, split_blocks
 from pipeline.engine.checks import need_columns
 from pipeline.engine.facts import Facts, Kinds
+from pipeline.engine.fields import SETTING
 from pipeline.stages.rowwise.base import RowWise
 from pipeline.tokenizers.base import Tokenizer
+from pipeline.tokenizers.specials import without_doubles
+
+
+def default_bos(bos: bool | None, tokenizers: Iterable[Tokenizer]) -> bool | None:
+    """`bos` if given, or else what the tokenizers' libraries do. It stays None if they differ."""
+    wishes = {getattr(each, "adds_bos", False) if bos is None else bool(bos) for each in tokenizers}
+    return wishes.pop() if len(wishes) == 1 else None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Tokenize(RowWise):
     name = "tokenize"
     tokenizer: Tokenizer | Mapping[str, Tokenizer]
-    bos: bool = False
+    bos: bool | None = False  # None leaves it to each tokenizer.
     eos: bool = True
+    doubles: bool = field(default=False, metadata=SETTING)  # Lingvo adds EOS even after an EOS.
 
     def __post_init__(self) -> None:
         if self.upstream.facts.level != "examples":
@@ -88,7 +97,11 @@ class Tokenize(RowWise):
                 seeds = self.row_seeds(0, table)
                 keys = interleaved([scramble(seeds, list(tokenizers).index(n)) for n in names])
             fields = interleaved([texts[name] for name in names])
-            encoded = tokenizer.encode_column(fields, bos=self.bos, eos=self.eos, keys=keys)
+            bos = bool(default_bos(self.bos, [tokenizer]))
+            encoded = tokenizer.encode_column(fields, bos=bos, eos=self.eos, keys=keys)
+            if not self.doubles:
+                added = tokenizer.bos_id if bos else None, tokenizer.eos_id if self.eos else None
+                encoded = without_doubles(encoded, fields, *added)
             for i, name in enumerate(names):
                 ids[name] = column = encoded[i :: len(names)]
                 counts[f"tokens/{name}"] = int(column.lengths.sum())

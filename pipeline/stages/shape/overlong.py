@@ -1,9 +1,10 @@
 """What becomes of an example that is longer than its row."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
+from pipeline.columns.losses import LABELS, LOSS_MASKS, has_loss
 from pipeline.columns.spans import span_indices
 from pipeline.columns.table import Columns, salted
 from pipeline.columns.values import as_sequences
@@ -34,16 +35,34 @@ def fit(
     if overlong == "drop":
         return table.take(np.flatnonzero(~over)), {"filtered/overlong": count}
     if overlong == "truncate":
-        lost = {
-            f"truncated_tokens/{name}": int(np.maximum(lengths[name] - limit, 0).sum())
-            for name, limit in limits.items()
-        }
-        cut = {name: (0, limit) for name, limit in limits.items()}
-        return cut_sequences(table, cut), {"examples_truncated": count, **lost}
+        return _truncated(table, limits, over)
     pieces = np.maximum.reduce([-(-lengths[name] // limit) for name, limit in limits.items()])
     table, number = repeat_examples(table, np.maximum(pieces, 1))
     ranges = {name: (number * limit, (number + 1) * limit) for name, limit in limits.items()}
     return cut_sequences(table, ranges), {"examples_split": count}
+
+
+def _truncated(
+    table: Columns, limits: Mapping[str, int], over: np.ndarray
+) -> tuple[Columns, Counts]:
+    """Cuts the examples that are `over`, and drops those that then have no token to learn."""
+    cut = cut_sequences(table, {name: (0, limit) for name, limit in limits.items()})
+    kept = ~over
+    kept[over] = has_loss(cut.take(np.flatnonzero(over)))
+    counts = {"examples_truncated": int((over & kept).sum())}
+    for name, limit in limits.items():
+        lost = np.maximum(table.lengths(name) - limit, 0)
+        counts[f"truncated_tokens/{name}"] = int(lost[kept].sum())
+    if kept.all():
+        return cut, counts
+    counts["filtered/nothing_to_learn"] = int((~kept).sum())
+    return cut.take(np.flatnonzero(kept)), counts
+
+
+def truncation_parameters(overlong: str, columns: Collection[str]) -> dict[str, bool]:
+    """Sets a recipe that may drop examples apart from a saved one that kept them."""
+    drops = overlong == "truncate" and any(name in columns for name in (*LOSS_MASKS, LABELS))
+    return {"drops_nothing_to_learn": True} if drops else {}
 
 
 def repeat_examples(table: Columns, times: np.ndarray) -> tuple[Columns, np.ndarray]:

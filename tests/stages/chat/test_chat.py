@@ -1,7 +1,6 @@
 import copy
 import json
 import pickle
-from functools import cache
 from unittest import mock
 
 import pytest
@@ -11,10 +10,7 @@ from hypothesis import strategies as st
 from tokenizing.awkward_text import texts
 
 import pipeline
-from pipeline.stages.chat.ids import Chat
-from pipeline.stages.chat.messages import ConversationError
-from pipeline.stages.chat.template import ChatTemplate
-from pipeline.stages.chat.turns import TurnFinder
+from pipeline.stages.chat.ids import ChatEncoder
 
 transformers = pytest.importorskip("transformers")
 
@@ -55,18 +51,6 @@ def assistant(content, **more):
     return {"role": "assistant", "content": content, **more}
 
 
-_PARTS = [
-    "hi",
-    "hi",
-    "?",
-    " ",
-    "\n",
-    "<|im_end|>",
-    "<|im_start|>assistant\n",
-    "<think>",
-    "</think>",
-]
-CONTENTS = st.lists(st.sampled_from(_PARTS), min_size=1, max_size=3).map("".join)
 CHAT = [user("Say hi 🙂"), assistant("hi"), user("Again: hi"), assistant("Grüße 🙂, hi")]
 
 
@@ -75,18 +59,19 @@ def tokenizer():
     return transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
-@cache
-def chat_template(tokenizer, template):
-    return ChatTemplate(tokenizer, template, {})
+@pytest.fixture(scope="module")
+def encoder(tokenizer):
+    return ChatEncoder(tokenizer.backend_tokenizer)
 
 
 def chats(*conversations, **columns):
     return pipeline.from_arrays({"messages": list(conversations), **columns})
 
 
-def learned(tokenizer, conversation, template=None, **columns):
+def learned(tokenizer, conversation, template=None, may_omit=(), **columns):
     """The text of each run of weighted tokens."""
-    (example,) = chats(conversation, **columns).tokenize_chat(tokenizer, chat_template=template)
+    source = chats(conversation, **columns)
+    (example,) = source.tokenize_chat(tokenizer, chat_template=template, may_omit=may_omit)
     runs, previous = [], 0
     for token, weight in zip(example["ids"].tolist(), example["loss_weights"], strict=True):
         if weight:
@@ -135,34 +120,13 @@ def test_awkward_turns(tokenizer, template):
     assert learned(tokenizer, skipped, template) == ["right<|im_end|>"]
 
 
-@pytest.mark.parametrize("template", [None, TRIMMING, NO_HEADER, FORGETS_THOUGHTS, WITH_TOOLS])
-@given(st.lists(st.tuples(st.sampled_from([user, assistant]), CONTENTS), max_size=4), CONTENTS)
-def test_one_rendering_finds_the_turns_that_two_do(tokenizer, template, turns, last):
-    def rendered():
-        try:
-            return chat_template(tokenizer, template).render(conversation)
-        except ConversationError as error:
-            return str(error)
-
-    conversation = [*(role(content) for role, content in turns), assistant(last)]
-    quickly = rendered()
-    with mock.patch.object(TurnFinder, "_framed_answers", return_value={}):
-        assert quickly == rendered()
-
-
-@given(st.lists(st.tuples(texts, st.lists(st.integers(0, 30), max_size=6)), min_size=1, max_size=3))
-def test_spelling_weights_the_ids_that_offsets_do(tokenizer, drawn):
-    rendered = []
-    for text, places in drawn:
-        text += "<|im_end|>"
-        places = sorted(min(place, len(text)) for place in places)
-        rendered.append(Chat(text, list(zip(places[::2], places[1::2], strict=False))))
-    encoder = chat_template(tokenizer, None).encoder
-    assert encoder._by_spelling([Chat("Grüße 🙂\n<|im_end|>", [(1, 7)])])
-    with mock.patch("pipeline.tokenizers.foreign.compiled._LEAST_FOR_CACHE", 0):
-        ids, weights = encoder.encode(rendered * 3)
+@given(st.lists(st.tuples(texts, texts, texts), min_size=1, max_size=3))
+def test_spelling_weights_the_ids_that_offsets_do(encoder, drawn):
+    rendered = [[before, answer + "<|im_end|>", after] for before, answer, after in drawn]
+    assert encoder._by_spelling([["G", "rüße 🙂", "\n<|im_end|>"]])
+    ids, weights = encoder.encode(rendered)
     with mock.patch.object(encoder, "_spellings", None):
-        expected_ids, expected_weights = encoder.encode(rendered * 3)
+        expected_ids, expected_weights = encoder.encode(rendered)
     assert (ids.tolist(), weights.tolist()) == (expected_ids.tolist(), expected_weights.tolist())
 
 
@@ -175,7 +139,9 @@ def test_text_that_a_normaliser_changes_is_weighted_by_offsets(tokenizer):
 
 def test_a_template_that_rewrites_earlier_turns(tokenizer):
     chat = [user("1"), assistant("<think> a</think>b"), user("2"), assistant("<think> c</think>d")]
-    first, last = learned(tokenizer, chat, FORGETS_THOUGHTS)
+    with pytest.raises(pipeline.DataError, match="leaves out the reasoning of message 2"):
+        learned(tokenizer, chat, FORGETS_THOUGHTS)
+    first, last = learned(tokenizer, chat, FORGETS_THOUGHTS, may_omit="reasoning")
     assert (first, last) == ("b<|im_end|>", " c</think>d<|im_end|>")
 
 
@@ -200,12 +166,13 @@ def test_tool_calls_are_learned_and_their_results_are_not(tokenizer, as_json):
     ("conversation", "template", "cause"),
     [
         ([user("?")], None, "no assistant turn"),
-        ([{"from": "gpt", "value": "hi"}], None, "message 1 must be a dict with a 'role'"),
+        ([{"speaker": "gpt", "text": "hi"}], None, "message 1 must be a dict with a 'role'"),
         ([user("?"), {"role": "assistant"}], None, "message 2 has no 'content'"),
-        ([user(7), assistant("hi")], None, "template fails"),
-        ([user("?"), assistant("", tool_calls=[{"name": "f"}])], None, "would leave out"),
+        ([user(7), assistant("hi")], None, "'content' of message 1 must be text"),
+        (CHAT, "{{ raise_exception('No.') }}", "template fails on it: No."),
+        ([user("?"), assistant("", tool_calls=[{"name": "f"}])], None, "leaves out tool call 1"),
         (CHAT, "{{ messages[0].content }}", "leaves out the content"),
-        (CHAT, "{% generation %}{% endgeneration %}{{ messages }}", "hold no text"),
+        (CHAT, "{% generation %}{% endgeneration %}" + TRIMMING, "hold no text"),
         (CHAT, "{% for m in messages | reverse %}{{ m.content }};{% endfor %}", "cannot find"),
     ],
 )
