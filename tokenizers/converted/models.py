@@ -29,6 +29,8 @@ from pipeline.tokenizers.sentencepiece.ties import search_with_tolerances
 
 Settings = Mapping[str, Any]
 _BYTE_NAMES = [f"<0x{byte:02X}>" for byte in range(256)]
+# Words are searched side by side, a character at a time, so the library gets any longer ones.
+_LONG_WORD = 2048
 
 
 def unigram_model_of(settings: Settings) -> Any:
@@ -40,8 +42,8 @@ def unigram_model_of(settings: Settings) -> Any:
 
 
 class UnigramModel:
-    """The library adds scores in float64, from zero in each word. We search in float32, and ask
-    the library's own model about the words where that is too close to call.
+    """The library adds scores in float64, from zero in each word. We search the parts of words in
+    float32, and search a whole word as the library does where that is too close to call.
     """
 
     def __init__(self, settings: Settings) -> None:
@@ -60,28 +62,28 @@ class UnigramModel:
         pieces, matchable = _matchable(by_name)
         ids = np.fromiter(by_name.values(), np.int64)[matchable]
         byte_scores = np.where(is_continuation(np.arange(256)), 0, unknown_score)
-        search = Unigram(pieces, ids, scores[ids], byte_ids, byte_scores)
+        self._search = search = Unigram(pieces, ids, scores[ids], byte_ids, byte_scores)
         worst = max(abs(unknown_score), scores.max())
         self.parts = PartCache(pieces, partial(search_with_tolerances, search, worst))
 
     @staticmethod
     def supports(settings: Settings) -> bool:
-        names, scores = zip(*settings["vocab"], strict=True)
+        names, scores = ([entry[field] for entry in settings["vocab"]] for field in (0, 1))
         needed = {MARK, *(_BYTE_NAMES if settings["byte_fallback"] else ())}
         has_usual_scores = -HUGE_SCORE < min(scores) <= 0 and max(scores) < HUGE_SCORE
         return settings["unk_id"] is not None and has_usual_scores and not needed.difference(names)
 
     def encode(self, words: Bytes) -> Ragged:
         ids, tolerances = self.parts.encode(words)
-        ids = merge_unknowns(ids, self.unknown_id)
         # The library's rounding is 2**29 times finer than the rounding that tolerances allow for.
-        doubtful = np.flatnonzero(tolerances <= words.lengths / 1000)
-        if not len(doubtful):
-            return ids
-        tokenize = self._library.tokenize
-        texts = (word.decode().replace(" ", MARK) for word in words[doubtful])
-        exact = ids_from_lists([[token.id for token in tokenize(text)] for text in texts])
-        return replace_rows(ids, doubtful, exact)
+        is_doubtful, is_long = tolerances <= words.lengths / 1000, words.lengths > _LONG_WORD
+        if len(short := np.flatnonzero(is_doubtful & ~is_long)):
+            ids = replace_rows(ids, short, self._search.best_in_float64(words[short]))
+        if len(long := np.flatnonzero(is_doubtful & is_long)):
+            texts = (word.decode().replace(" ", MARK) for word in words[long])
+            exact = [[token.id for token in self._library.tokenize(text)] for text in texts]
+            ids = replace_rows(ids, long, ids_from_lists(exact))
+        return merge_unknowns(ids, self.unknown_id)
 
     @lazy
     def _library(self) -> Any:

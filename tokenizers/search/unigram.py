@@ -36,7 +36,8 @@ class Unigram:
         byte_scores: np.ndarray,
     ) -> None:
         self._trie = trie = PieceTrie(pieces, ids, byte_ids)
-        self._scores = trie.by_number(scores, byte_scores, _IMPOSSIBLE).astype(np.float32)
+        self._given_scores = trie.by_number(scores, byte_scores, _IMPOSSIBLE).astype(np.float64)
+        self._scores = self._given_scores.astype(np.float32)
         # A match lies in the row of the lattice for its number of characters, less one.
         characters = offsets_of(~is_continuation(pieces.buffer))
         counts = characters[pieces.starts + pieces.lengths] - characters[pieces.starts]
@@ -74,6 +75,20 @@ class Unigram:
             return ids
 
         return in_parts(words, encode), margins
+
+    def best_in_float64(self, words: Bytes) -> Ragged:
+        """The best ids of each word with Hugging Face's arithmetic, which starts from zero."""
+
+        def choose(candidates: np.ndarray, cells: slice) -> tuple[np.ndarray, np.ndarray]:
+            # Among equal scores the longest piece wins, which is the last.
+            return np.maximum.reduce(candidates), len(candidates) - 1 - candidates[::-1].argmax(0)
+
+        def encode(part: slice) -> Ragged:
+            lattice = _Lattice(self._trie, self._rows, words[part])
+            lattice.forward(self._given_scores, np.zeros(len(words[part])), choose)
+            return lattice.backward()[0]
+
+        return in_parts(words, encode)
 
     def best_of_one(self, word: bytes, total: np.float32) -> tuple[list[int], np.float32]:
         """The best ids of one word after text that scored `total`, and the total after it."""

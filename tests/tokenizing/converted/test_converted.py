@@ -101,6 +101,7 @@ def test_near_ties_fall_as_in_the_library(vocabulary):
     reread = Tokenizer.from_str(theirs.to_str())
     runs = [f"a{char * size}" for char in "x-0é" for size in (*range(3, 40), 300)]
     texts = ["/".join(random.Random(seed).choices(runs, k=seed % 5 + 1)) for seed in range(500)]
+    texts.append("/".join(runs))
     check(theirs, texts)
     check(reread, texts)
 
