@@ -73,7 +73,7 @@ def bert_vocab(tmp_path_factory, testdata):
 def always_cache(monkeypatch):
     """Sends even the smallest block the vectorised way."""
     monkeypatch.setattr(spm_tokenizer, "_LEAST_BLOCK", 0)
-    monkeypatch.setattr(spm_tokenizer, "_LISTED_BEFORE_CACHE", 0)
+    monkeypatch.setattr(spm_tokenizer, "_WORK_BEFORE_CACHE", 0)
     monkeypatch.setattr(spm_tokenizer, "_MOST_LIBRARY_THREADS", 1 << 60)
     monkeypatch.setattr(spm_words, "_MOST_DEBT", 1 << 60)
     for kind in (WordTokenizer, WordPieceTokenizer):

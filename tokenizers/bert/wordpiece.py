@@ -26,7 +26,7 @@ from pipeline.tokenizers.search.trie import NO_ID, PieceTrie, in_parts, is_conti
 
 _SPECIALS = ("[PAD]", "[CLS]", "[SEP]", "[UNK]", "[MASK]")
 _CONTINUES = "##"
-# A word of more characters is unknown.
+# A word of more characters than this is unknown, as in BERT.
 _LONGEST_WORD = 100
 
 

@@ -84,9 +84,9 @@ class Charsmap:
             text[0] == " " and own != " " + self.by_library(text[1:])
             for text, own in zip(texts, exact, strict=True)
         ]
-        ids = replace_rows(normalized, doubtful, Bytes.from_rows(exact))
+        whole = replace_rows(normalized, doubtful, Bytes.from_rows(exact))
         return Normalized(
-            Bytes.from_spans(ids.buffer, ids.starts, ids.lengths), is_changed, needs_context
+            Bytes.from_spans(whole.buffer, whole.starts, whole.lengths), is_changed, needs_context
         )
 
     def _step(self, nodes: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -16,8 +16,8 @@ from pipeline.tokenizers.bpe.added import AddedTokens
 from pipeline.tokenizers.cache.table import WordCache
 from pipeline.tokenizers.cache.words import LONGEST_KEY, Words
 from pipeline.tokenizers.converted.charsmap import Charsmap
-from pipeline.tokenizers.converted.models import BpeModel, UnigramModel
-from pipeline.tokenizers.converted.spacing import Spacing, spacing_of
+from pipeline.tokenizers.converted.models import BpeModel, UnigramModel, marked_for_library
+from pipeline.tokenizers.converted.spacing import MARK, Spacing, spacing_of
 from pipeline.tokenizers.converted.words import UNSURE, UNSURE_AT_ENDS, NewWords, longest_unspaced
 from pipeline.tokenizers.foreign.words import steps_of
 from pipeline.tokenizers.parts import PART_BYTES, encode_in_parts, no_cuts
@@ -101,7 +101,6 @@ class ConvertedEncoder:
         self._new_words, self._by_library, self._cache = new_words, by_library, WordCache()
 
     def encode(self, texts: Text, room: Room) -> Ragged:
-        # A segment that we are not sure of gets NO_ID, which marks its whole text for the library.
         if (segments := self._tokens.split(texts)) is None:
             ids = self._encode_segments(texts, room, np.arange(len(texts)))
         else:
@@ -116,13 +115,17 @@ class ConvertedEncoder:
 
     def _encode_segments(self, texts: Text, room: Room, firsts: np.ndarray) -> Ragged:
         """`firsts` are the segments that begin a text."""
+        is_huge = texts.lengths.sum() > 2 * PART_BYTES
+        if is_huge and not self._spacing.squeezes:
+            # The mark means a space. Left as it is, one would send the whole text to the library.
+            texts = Text.from_rows(row.replace(MARK.encode(), b" ") for row in Bytes.tolist(texts))
         gets_space = np.full(len(texts), self._spacing.prefix == "always")
         gets_space[firsts] = self._spacing.prefix != "never"
         gets_space &= texts.lengths > 0
         if not self._spacing.doubles_space and len(texts.buffer):
             first_bytes = texts.buffer.take(texts.starts, mode="clip")
             gets_space &= ~np.isin(first_bytes, self._spaces)
-        if texts.lengths.max() <= PART_BYTES:
+        if not is_huge:
             return self._encode_part(texts, room, gets_space)
         rows = spaced(texts, _SPACE)
         prefixed = Text.from_spans(rows.buffer, rows.starts - gets_space, rows.lengths + gets_space)
@@ -144,8 +147,7 @@ class ConvertedEncoder:
         # The very first or last word may be a mere space, so the one beside it is at the end too.
         is_at_end = np.minimum(noted - words.borders[rows], words.borders[rows + 1] - 1 - noted) < 2
         unsure = np.unique(rows[is_at_end | (notes[noted] == UNSURE)])
-        marks = Ragged(np.full(len(unsure), NO_ID, np.int32), np.arange(len(unsure) + 1))
-        return replace_rows(ids, unsure, room.around(marks)) if len(unsure) else ids
+        return marked_for_library(ids, unsure, 1 + sum(room))
 
     def _words_of(self, texts: Text, gets_space: np.ndarray | bool) -> Words:
         rows = spaced(texts, _FILLER, slack=LONGEST_KEY)

@@ -23,7 +23,7 @@ from pipeline.tokenizers.rows import (
 from pipeline.tokenizers.search.trie import NO_ID, is_continuation, one_id_a_character
 from pipeline.tokenizers.search.unigram import Unigram
 from pipeline.tokenizers.sentencepiece.model import HUGE_SCORE, UNKNOWN_PENALTY
-from pipeline.tokenizers.sentencepiece.parts import PartCache
+from pipeline.tokenizers.sentencepiece.parts import UNDECIDED, PartCache
 from pipeline.tokenizers.sentencepiece.search import merge_unknowns
 from pipeline.tokenizers.sentencepiece.ties import search_with_tolerances
 
@@ -31,6 +31,14 @@ Settings = Mapping[str, Any]
 _BYTE_NAMES = [f"<0x{byte:02X}>" for byte in range(256)]
 # Words are searched side by side, a character at a time, so the library gets any longer ones.
 _LONG_WORD = 2048
+
+
+def marked_for_library(ids: Ragged, rows: np.ndarray, length: int = 1) -> Ragged:
+    """The ids with `NO_ID` in these rows, which sends each text that holds one to the library."""
+    if not len(rows):
+        return ids
+    marks = Ragged(np.full(len(rows) * length, NO_ID, np.int32), np.arange(len(rows) + 1) * length)
+    return replace_rows(ids, rows, marks)
 
 
 def unigram_model_of(settings: Settings) -> Any:
@@ -133,7 +141,9 @@ class BpeModel:
         )
 
     def encode(self, words: Bytes) -> Ragged:
-        return merge_unknowns(self.parts.encode(words)[0], self.unknown_id)
+        ids, notes = self.parts.encode(words)
+        ids = merge_unknowns(ids, self.unknown_id)
+        return marked_for_library(ids, np.flatnonzero(notes == UNDECIDED))
 
     def _merge(self, parts: Bytes) -> tuple[Ragged, None]:
         data = parts.values

@@ -91,7 +91,7 @@ class WpmTokenizer(WordTokenizer):
         with np.errstate(divide="ignore"):
             draws = 1 - uniform(np.repeat(keys, counts), span_indices(0, counts))
             limits = np.floor(np.log(draws) / np.log(self.merge_prob))
-        # A word that may merge as often as it could possibly need to keeps its cached ids.
+        # A word keeps its cached ids unless its limit may stop it before its last merge.
         stopped = np.flatnonzero((limits <= words.spans.lengths - ids.lengths) & (ids.lengths > 0))
         if len(stopped):
             partly = self._encode_words(words.spans[stopped], limits[stopped])
@@ -100,7 +100,10 @@ class WpmTokenizer(WordTokenizer):
 
     @lazy
     def _merger(self) -> Merger | None:
-        """Works on words in which a space stands for the mark. None if unknowns can merge."""
+        """Merges words in which a space stands for the mark that starts them.
+
+        It is None if a longer piece holds "<unk>", since only `merge_parts` can merge that text.
+        """
         lines = "\n".join([*self._pieces, ""])
         if lines.count(_UNKNOWN) > self._pieces.count(_UNKNOWN):
             return None

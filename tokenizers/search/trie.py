@@ -13,7 +13,7 @@ from pipeline.tokenizers.rows import longest_first, slices_of_size
 
 #: In a table of ids for bytes: this byte gives no id.
 NO_ID = -1
-# Node 0 stands for none. It is the base of every leaf, so slots 0 to 255 are unused.
+# Node 0 means no node. Every leaf has 0 as its base, so slots 0 to 255 are kept empty.
 _ROOT = 256
 # A table of matches takes four bytes for each byte of text and each length of piece.
 _PART_BYTES = 1 << 18
@@ -22,8 +22,8 @@ _PART_BYTES = 1 << 18
 class PieceTrie:
     """A byte trie in flat arrays: the child of node n for byte b, if any, is `bases[n] + b`.
 
-    Matches are numbers: 0 for none, 1 + b for a byte b that no piece covers, and from 257 on the
-    pieces, shortest first.
+    A match is a number. 0 means no match, 1 + b means a byte b that no piece covers, and the
+    numbers from 257 on are the pieces, shortest first.
     """
 
     def __init__(self, pieces: Bytes, ids: np.ndarray, byte_ids: np.ndarray) -> None:
@@ -34,13 +34,13 @@ class PieceTrie:
         self._build(pieces)
 
     def by_number(self, of_pieces: np.ndarray, of_bytes: np.ndarray, of_none: float) -> np.ndarray:
-        """A table from a match to one of these values."""
+        """A table that maps each match to the value given for its piece, its byte, or no match."""
         return np.concatenate([[of_none], of_bytes, of_pieces[self._order]])
 
     def _build(self, pieces: Bytes) -> None:
         # Level by level, each node gets the slots from its lowest child byte to its highest.
         positions = pieces.starts
-        nodes = np.zeros(len(pieces), np.intp)  # Counted within the level.
+        nodes = np.zeros(len(pieces), np.intp)  # Nodes are numbered within their level.
         slots = np.array([_ROOT])
         size, done = _ROOT + 1, 0
         levels: list[tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]] = []
@@ -60,7 +60,7 @@ class PieceTrie:
             levels.append((slots, bases + size, used + size, slots.take(parents.take(used))))
             ended = int(np.searchsorted(pieces.lengths, depth + 1, "right")) - done
             ends.append(places[:ended] + size)
-            parents[used] = np.arange(len(used))  # Now each child's count within its level.
+            parents[used] = np.arange(len(used))  # From here on it numbers the children.
             nodes, positions = parents.take(places[ended:]).astype(np.intp), positions[ended:]
             slots, size, done = used + size, size + borders[-1], done + ended
         self._bases, self._parents, self._numbers = np.zeros((3, size + 256), np.int32)
@@ -118,7 +118,7 @@ class PieceTrie:
         return table
 
     def seams(self, words: Bytes) -> np.ndarray:
-        """The places within words that no piece crosses. `words` are spaced with 0xFF and slack."""
+        """The places within words that no match crosses. `words` come from `spaced` with 0xFF."""
         data = words.buffer
         starts = np.flatnonzero(~is_continuation(data[:-1]))
         reach = np.zeros(len(data), np.int32)

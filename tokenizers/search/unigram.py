@@ -13,11 +13,11 @@ from pipeline.columns.spans import offsets_of, span_indices
 from pipeline.tokenizers.rows import cut_rows, join_rows, longest_first, rows_holding, spaced
 from pipeline.tokenizers.search.trie import NO_ID, PieceTrie, in_parts, is_continuation
 
-#: At the first character whose best total is beyond this, the library counts from zero again.
+#: At the first character whose best total is beyond this, SentencePiece counts from zero again.
 RESTART = 100_000
 # The low bits of a float32 that can carry the length of a piece, which is under 8,000 bytes.
 _LENGTH_BITS = np.uint32(0x1FFF)
-# Stands for no piece. Unlike infinity, it can be subtracted from itself.
+# The score where there is no piece. Unlike infinity, it can be subtracted from itself.
 _IMPOSSIBLE = -1e30
 _NO_RUNNER_UP = np.float32(1e9).view(np.uint32)
 # Each column of a lattice takes as long as finding the seams in some 1,000 bytes.
@@ -25,7 +25,7 @@ _BYTES_A_COLUMN = 1000
 
 
 class Unigram:
-    """Searches all words in step, a character at a time, with the library's float32 arithmetic."""
+    """Runs the Viterbi search on all words side by side, a character at a time, in float32."""
 
     def __init__(
         self,
@@ -59,8 +59,9 @@ class Unigram:
 
             def choose(candidates: np.ndarray, cells: slice) -> tuple[np.ndarray, np.ndarray]:
                 best = np.maximum.reduce(candidates)
-                # Floats that are not negative sort as integers do, so one minimum finds the
-                # winner with its length, and one more, once the winner has wrapped, the next.
+                # Floats that are not negative sort as their bits do. With the length in the low
+                # bits, one minimum finds the winner and its length. Subtracting the winner and 1
+                # then wraps it round to the top, so that a second minimum finds the runner-up.
                 losses = np.subtract(best, candidates, out=candidates).view(np.uint32)
                 losses &= ~_LENGTH_BITS
                 losses |= codes[: len(losses)]

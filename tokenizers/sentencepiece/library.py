@@ -45,6 +45,6 @@ class SpmLibrary:
         return _joined(list(chain.from_iterable(paths))), counts
 
 
-def _joined(rows: list[np.ndarray]) -> Ragged:
+def _joined(rows: list[Any]) -> Ragged:
     offsets = offsets_of(np.fromiter(map(len, rows), np.int64, len(rows)))
-    return Ragged(np.concatenate(rows) if rows else np.zeros(0, np.int32), offsets)
+    return Ragged(np.frombuffer(bytearray().join(rows), np.int32), offsets)

@@ -10,13 +10,13 @@ import numpy as np
 from pipeline.columns import Bytes, Ragged
 from pipeline.tokenizers.sentencepiece.library import SpmLibrary
 from pipeline.tokenizers.sentencepiece.model import SpmModel
-from pipeline.tokenizers.sentencepiece.parts import PartCache
+from pipeline.tokenizers.sentencepiece.parts import LONGEST_PART, PartCache
 from pipeline.tokenizers.sentencepiece.search import merge_unknowns
 from pipeline.tokenizers.sentencepiece.ties import Ties
 
 _STRETCH_BYTES = 1 << 18
-# A longer part without a seam would be searched in Python, far more slowly than by the library.
-_LONGEST_PART = 1 << 16
+# With no separator in so many bytes, the library needs less memory than we do.
+_LONGEST_STRETCH = 1 << 21
 
 
 def encode_long_text(
@@ -26,8 +26,10 @@ def encode_long_text(
     cache = search.parts if isinstance(search, Ties) else search
     encoded, total = [], np.float32(0)
     for stretch in _stretches(text, separators):
+        if len(stretch) > _LONGEST_STRETCH:
+            return library.encode(text)
         parts = cache.seams.cut(Bytes.from_rows([model.shorten(library.normalize(stretch))])).spans
-        if parts.lengths.max() > _LONGEST_PART:
+        if parts.lengths.max() > LONGEST_PART:
             return library.encode(text)
         if isinstance(search, Ties):
             ids, total = search.decide_in_order(parts, total)

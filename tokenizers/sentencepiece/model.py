@@ -25,12 +25,12 @@ _STANDARD_RULES = (b"nmt_nfkc", b"nfkc", b"nmt_nfkc_cf", b"nfkc_cf", b"identity"
 UNKNOWN_PENALTY = np.float32(10)
 # Trained scores lie within about 30. Beside far larger ones, every word would count as a near-tie.
 HUGE_SCORE = 300
-_FIXED_SIZES = {1: 8, 5: 4}  # Of protobuf fields, by wire type.
+_FIXED_SIZES = {1: 8, 5: 4}  # The sizes of fixed protobuf fields, by wire type.
 _PIECE = np.dtype([("start", "i8"), ("length", "i8"), ("score", "f4"), ("type", "i4")])
 
 
 class SpmModel:
-    """The parts of a `ModelProto` that decide the ids. It is for the library to check the file.
+    """The parts of a `ModelProto` that decide the ids. Only the library checks the file.
 
     `pieces`, `ids`, `scores` and `is_symbol` describe the pieces that text can match. In them, and
     in text that went through `shorten`, a plain space stands for the three bytes of the mark.
@@ -68,7 +68,7 @@ class SpmModel:
             and (normalizer.get(_RULES_NAME) in _STANDARD_RULES or not normalizer.get(_RULES))
             and normalizer.get(_DUMMY_PREFIX, True)
             and not trainer.get(_SPACE_AS_SUFFIX)
-            # A symbol escapes normalisation, so whitespace in one may or may not end a word.
+            # User-defined symbols are not normalised, so a tab in one does not end a word.
             and not (normalizer.get(_RULES) and np.isin(symbols, list(WHITESPACE[1:])).any())
         )
 
@@ -79,7 +79,7 @@ class SpmModel:
             scores = np.where(types == _USER_DEFINED, 0.1 * (texts.lengths - 1), scores)
         self.score_of_id = scores.astype(np.float32)
         self.scores = self.score_of_id[self.ids]
-        #: The id of which a run becomes one. None where unknown text is spelled in bytes.
+        #: The id for a run of unknown characters, or None if they are spelled in bytes.
         self.unknown_id: int | None = None
         if trainer.get(_BYTE_FALLBACK):
             byte_pieces = np.flatnonzero(types == _BYTE)
@@ -91,6 +91,7 @@ class SpmModel:
             self.score_of_id[self.unknown_id] = unknown
 
     def shorten(self, normalized: bytes) -> bytes:
+        """Normalised text as the pieces spell it, with a plain space for each mark."""
         return normalized.replace(MARK, b" ") if self._shortens else normalized
 
 

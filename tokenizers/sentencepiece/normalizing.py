@@ -1,4 +1,4 @@
-"""Normalising many words apart, with one call to the `sentencepiece` library."""
+"""Normalising many words, each on its own, with one call to the `sentencepiece` library."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def normalize_words(model: SpmModel, library: SpmLibrary, words: Bytes) -> tuple
     normalized = rows_ended_by(model.shorten(text), 0)
     ends_in_space = normalized.buffer[normalized.starts + normalized.lengths - 1] == ord(" ")
     if ends_in_space.any() and not model.keeps_whitespace:
-        # A space at the end merges with the next one. A mark that the text itself has may not.
+        # A space at the end merges with the separator after it, unless the text spelled it "▁".
         spaced_out = np.flatnonzero(ends_in_space)
         ends_in_space[spaced_out] = [MARK in word for word in words[spaced_out]]
         normalized.lengths[spaced_out] -= 1

@@ -15,6 +15,10 @@ from pipeline.tokenizers.cache.words import LONGEST_KEY, Words
 from pipeline.tokenizers.rows import Room, cut_rows, spaced
 from pipeline.tokenizers.search.trie import is_continuation
 
+#: The note on a part or a word that was not encoded, and that only the library can encode.
+UNDECIDED = -1.0
+#: A longer part, such as a run of dashes, is `UNDECIDED`. The library is far quicker on it.
+LONGEST_PART = 1 << 14
 _CAPACITY = 1 << 19
 _FILLER = 0xFF  # UTF-8 has no such byte.
 _HASH_BITS = 21
@@ -53,7 +57,10 @@ class PartCache:
 
     def look_up(self, parts: Bytes) -> tuple[Ragged, np.ndarray]:
         """The ids and the note of each part from `seams.cut`."""
-        return self._cache.look_up(parts, self._encode)
+        is_long = parts.lengths > LONGEST_PART
+        short = Bytes.from_spans(parts.buffer, parts.starts, parts.lengths * ~is_long)
+        ids, notes = self._cache.look_up(short, self._encode)
+        return ids, np.where(is_long, np.float32(UNDECIDED), notes)
 
     def encode(self, words: Bytes) -> tuple[Ragged, np.ndarray]:
         """The ids of each word, and the least note among its parts."""

@@ -17,10 +17,8 @@ from pipeline.tokenizers.search.unigram import RESTART, Unigram
 from pipeline.tokenizers.sentencepiece.library import SpmLibrary
 from pipeline.tokenizers.sentencepiece.model import SpmModel
 from pipeline.tokenizers.sentencepiece.normalizing import normalize_words
-from pipeline.tokenizers.sentencepiece.parts import PartCache
+from pipeline.tokenizers.sentencepiece.parts import UNDECIDED, PartCache
 
-#: The tolerance of a word that was not searched. The library must encode its whole row.
-UNDECIDED = -1.0
 # A longer part is cut again, wherever no matching piece crosses. That widens its tolerance.
 _LONGEST_UNCUT = 64
 # The library encodes a row of fewer ids sooner than a word of it can be searched again.

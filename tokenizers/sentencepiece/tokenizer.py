@@ -26,9 +26,12 @@ from pipeline.tokenizers.threads import default_threads, run_all
 
 # The library is quicker on a block of fewer bytes than this, even if the cache is full.
 _LEAST_BLOCK = 1 << 16
-# Lists go to the library until they add up to this many characters for each of its threads, since
-# an empty cache is slower at first. A dataset is taken to be large, and uses the cache at once.
-_LISTED_BEFORE_CACHE = 6_000_000
+# An empty cache is slower than the library, so lists go to the library until it has had this much
+# work for each of its threads. A dataset is taken to be large, and uses the cache at once.
+_WORK_BEFORE_CACHE = 25_000_000
+# Work is counted in characters. The cache also saves the library's price for each text, and far
+# more on a character for a BPE model than for a unigram model.
+_WORK_A_TEXT, _WORK_A_BPE_CHARACTER = 500, 10
 # The cache gains from a few threads only, so the library is always quicker with more than these.
 _MOST_LIBRARY_THREADS = 8
 # The bytes of a model whose tables take long enough to be worth a thread.
@@ -96,7 +99,7 @@ class SentencePieceTokenizer(Tokenizer):
         self._target_sos_id, self._target_unk_id = target_sos_id, target_unk_id
         self._accept(**lingvo_params)
         self.pad_to_max_length = True  # Lingvo ignores the parameter for SentencePiece.
-        self._characters_listed = 0
+        self._work_listed = 0
         if self.samples:
             kind = self._model.kind
             if kind != UNIGRAM and (kind != BPE or self._model.has_unused):
@@ -133,9 +136,10 @@ class SentencePieceTokenizer(Tokenizer):
     def _is_for_cache(self, texts: list[Any]) -> bool:
         if (size := sum(map(len, texts))) < _LEAST_BLOCK:
             return False
-        self._characters_listed += size
+        weight = _WORK_A_BPE_CHARACTER if self._model.kind == BPE else 1
+        self._work_listed += weight * size + _WORK_A_TEXT * len(texts)
         threads = library_threads()
-        is_worth_it = self._characters_listed >= _LISTED_BEFORE_CACHE * threads
+        is_worth_it = self._work_listed >= _WORK_BEFORE_CACHE * threads
         return is_worth_it and threads <= _MOST_LIBRARY_THREADS and self._words is not None
 
     def _sample(self, texts: Text, room: Room, keys: np.ndarray) -> Ragged:

@@ -16,9 +16,9 @@ from pipeline.tokenizers.sentencepiece.library import SpmLibrary
 from pipeline.tokenizers.sentencepiece.long_texts import encode_long_text
 from pipeline.tokenizers.sentencepiece.model import WHITESPACE, SpmModel
 from pipeline.tokenizers.sentencepiece.normalizing import normalize_words
-from pipeline.tokenizers.sentencepiece.parts import PartCache
+from pipeline.tokenizers.sentencepiece.parts import UNDECIDED, PartCache
 from pipeline.tokenizers.sentencepiece.search import Bpe, merge_unknowns
-from pipeline.tokenizers.sentencepiece.ties import UNDECIDED, Ties
+from pipeline.tokenizers.sentencepiece.ties import Ties
 
 # In a longer row the library's unigram total restarts, and near-ties after that are left to it.
 _LONGEST_UNIGRAM_ROW = 50_000
@@ -61,7 +61,7 @@ class SpmWords:
         return self._without_cache(texts, room)
 
     def _without_cache(self, texts: Text, room: Room) -> Ragged:
-        """The library's ids. It needs 25 bytes for each byte of a text, so it gets no huge ones."""
+        """The library's ids. It would need too much memory for a huge text, so it gets none."""
         is_huge = texts.lengths > PART_BYTES
         ids = self._library.encode_list(Bytes.tolist(_emptied(texts, is_huge)))
         if is_huge.any():

@@ -17,7 +17,7 @@ from tokenizers import AddedToken, Tokenizer, normalizers
 from tokenizing.converted import models
 from tokenizing.converted.models import SPLIT_AT_SPACES, WHOLE_SEGMENTS, converted
 
-TEXTS = models.generated_texts(0, 2500)
+TEXTS = models.generated_texts(0, 1500)
 STEPS = SPLIT_AT_SPACES | WHOLE_SEGMENTS
 _VOCABULARIES = {
     "unigram": {},
@@ -121,12 +121,17 @@ def test_unknown_characters_that_are_not_fused(vocabulary):
 def test_a_long_text_is_encoded_in_parts(vocabulary, sample_texts, monkeypatch, steps):
     for name, size in (("PART_BYTES", 9000), ("_CUT_BYTES", 30), ("_STRETCH_BYTES", 8)):
         monkeypatch.setattr(parts, name, size)
-    monkeypatch.setattr(encoder, "PART_BYTES", 9000)
+    monkeypatch.setattr(encoder, "PART_BYTES", 4000)
     kind = "unigram" if steps in SPLIT_AT_SPACES else "bpe with bytes"
     theirs = converted(vocabulary(kind), *STEPS[steps])
     texts = ["<s>" + "  \n ".join(sample_texts) + " ", " ".join(sample_texts)]
     assert "backend" not in vars(check(theirs, texts))
-    check(theirs, ["".join(TEXTS)])
+    check(theirs, ["".join(TEXTS), "▁" + "▁ ▁".join(sample_texts)])
+
+
+@pytest.mark.parametrize(("kind", "steps"), [("unigram", "t5"), ("bpe with bytes", "mistral")])
+def test_a_huge_run_of_one_character(vocabulary, kind, steps):
+    check(converted(vocabulary(kind), *STEPS[steps]), ["the", f"<s>a {'-' * 20_000} b", "die"])
 
 
 def test_other_settings_go_to_the_library(vocabulary):

@@ -166,8 +166,8 @@ def test_lists_start_the_cache_once_they_add_up(
 ):
     texts = sample_texts * 4
     monkeypatch.setenv("PIPELINE_THREADS", str(cpus))
-    size = sum(map(len, texts)) if calls_before_cache is not None else 0
-    monkeypatch.setattr(our_sentencepiece, "_LISTED_BEFORE_CACHE", size)
+    size = sum(len(text) + 500 for text in texts) if calls_before_cache is not None else 0
+    monkeypatch.setattr(our_sentencepiece, "_WORK_BEFORE_CACHE", size)
     ours, library = both(train())
     for call in range(3):
         assert ours.encode_batch(texts).tolist() == library.encode(texts)
@@ -181,7 +181,13 @@ def test_a_huge_text_is_encoded_in_stretches(any_model, sample_texts, always_cac
     chance = random.Random(0)
     words = " ".join(sample_texts).split() + ["", "\n", "a▁", "\xa0", "\0", "語の", "ﬁ"] * 99
     words += [f"a{char * size}" for char in "x-0é" for size in (*range(3, 30), 200)] * 2
-    texts = ["a", " ".join(chance.choices(words, k=30_000)), "the " * 6000, "-" * 70_000]
+    texts = [
+        "a",
+        " ".join(chance.choices(words, k=30_000)),
+        "the " * 6000,
+        "-" * 30_000,
+        "-" * 17_000,
+    ]
     assert ours.encode_batch(texts).tolist() == library.encode(texts)
 
 
