@@ -122,12 +122,36 @@ def _summary(store: Store, manifest: Manifest) -> dict[str, object]:
         "stages": ", ".join(about["stages"]),
         "inputs": inputs and inputs[0] + (" and others" if inputs[1:] else ""),
         manifest.level: f"{manifest.rows:,}",
+        **_tokenizers(about.get("tokenizers", [])),
+        **_tokens(manifest),
         "filtered": listed(filtered_counts(manifest.counts)),
         "columns": "; ".join(_column(*layout) for layout in manifest.schema),
         "size": f"{manifest.first_bytes[-1]:,} bytes in {len(manifest.shards):,} shard(s)",
         "format": f"version {FORMAT_VERSION}, {manifest.compression}",
     }
     return {name: value for name, value in fields.items() if value}
+
+
+def _tokenizers(tokenizers: list[dict[str, Any]]) -> dict[str, str]:
+    fields = {}
+    for number, each in enumerate(tokenizers, 1):
+        size = each["vocab_size"] and f"{each['vocab_size']:,} ids"
+        digest = each["vocabulary"] and f"vocabulary {each['vocabulary'][:16]}"
+        ids = {name: each[f"{name}_id"] for name in ("pad", "bos", "eos", "unk")}
+        special = ", ".join(f"{name} {id_}" for name, id_ in ids.items() if id_ is not None)
+        suffix = f" {number}" if tokenizers[1:] else ""
+        fields[f"tokenizer{suffix}"] = ", ".join(filter(None, [each["class"], size, digest]))
+        fields[f"special ids{suffix}"] = special or "none"
+    return fields
+
+
+def _tokens(manifest: Manifest) -> dict[str, str]:
+    """Where the stored tokens were not counted, it gives those that the tokenizer made."""
+    if stored := manifest.about.get("tokens"):
+        return {"tokens": listed(stored)}
+    counts = manifest.counts.items()
+    made = {key.removeprefix("tokens/"): n for key, n in counts if key.startswith("tokens/")}
+    return {"tokens before any filter": listed(made)}
 
 
 def _column(name: str, kind: str | None, dtype: Any, shape: list[int | None] | None) -> str:
@@ -188,7 +212,7 @@ def _faults(store: Store, manifest: Manifest, workers: Workers) -> list[DataErro
 
 def clean(args: argparse.Namespace) -> None:
     stores = _stores(args)
-    kept = current(args.path)[0].fingerprint if args.old else None
+    kept = current(args.path, any_recipe=True)[0].fingerprint if args.old else None
     files = size = 0
     for store in stores:
         whole_snapshot = (args.all or args.old) and store.fingerprint != kept

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import logging
 import time
 import warnings
-from collections.abc import Generator, Iterator
+from collections import Counter
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
@@ -15,22 +17,28 @@ from pipeline.engine.progress import Progress
 from pipeline.engine.stage import Stage
 from pipeline.engine.threads import Workers
 from pipeline.errors import DataError
-from pipeline.snapshot.distributed import build_parts
-from pipeline.snapshot.fingerprint.watched import (
-    all_unchanged,
-    first_changed,
-    settle,
-    stamps_of_named,
-    unchanged,
+from pipeline.snapshot.about import about_recipe, tokens_in
+from pipeline.snapshot.distributed import PartBuilder, build_parts
+from pipeline.snapshot.fingerprint.effects import Effects
+from pipeline.snapshot.fingerprint.freshness import (
+    Watch,
+    dependencies_of,
+    failed_trial,
+    first_change,
 )
+from pipeline.snapshot.fingerprint.recipe import Recipe
+from pipeline.snapshot.fingerprint.sampling import observed
+from pipeline.snapshot.fingerprint.trial import ROWS
+from pipeline.snapshot.fingerprint.watched import first_changed
 from pipeline.snapshot.format.cutting import jobs_of
 from pipeline.snapshot.format.manifest import Manifest
+from pipeline.snapshot.format.objects import pack_objects
 from pipeline.snapshot.format.writing import ShardWriter
-from pipeline.snapshot.options import WriteOptions
+from pipeline.snapshot.options import ReadOptions, WriteOptions
+from pipeline.snapshot.source import Stored
 from pipeline.snapshot.store.claims import CACHE_SECONDS, Claim
 from pipeline.snapshot.store.store import Store
 from pipeline.snapshot.store.sweeping import claimed, sweep_after_losers
-from pipeline.sources.files.finding import File
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -38,26 +46,29 @@ if TYPE_CHECKING:
 Rows = tuple[Columns, Counts]
 
 _LONGEST_POLL_SECONDS = 2.0
-_MOST_LISTED_INPUTS = 100
 _CHANGED = "changed while its snapshot was being written"
 
 
 @dataclass
 class Session:
-    upstream: Stage
+    recipe: Recipe
     store: Store
     options: WriteOptions
-    name: str
-    files: list[File]
-    strings: set[str]  # Any of them may name a file that a function reads.
+    inner: Callable[
+        [], Iterable[Manifest]
+    ]  # Those of the finished snapshots that the recipe reads.
     rewrite: bool  # Whether the first manifest found is to be replaced.
     manifest: Manifest | None = None
+    outdated_by: str | None = None  # Why the snapshot that was found cannot be used.
 
     def __post_init__(self) -> None:
         self._rejected: Manifest | DataError | None = None  # What is to be replaced.
         self._hidden_until = 0.0  # Another writer has published, out of this host's sight.
-        self._watched: dict[str, str] = {}
-        self._noted = False
+        self._has_looked = self._noted = False
+
+    @property
+    def upstream(self) -> Stage:
+        return self.recipe.stage
 
     def finished(self) -> Manifest | None:
         """The snapshot's manifest, if there is one that may be used."""
@@ -66,7 +77,8 @@ class Session:
         return self.manifest
 
     def _acceptable(self) -> Manifest | None:
-        rewrite, self.rewrite = self.rewrite, False
+        is_first_look, self._has_looked = not self._has_looked, True
+        rewrite = self.rewrite and is_first_look
         try:
             found = self.store.load()
         except DataError as error:
@@ -78,10 +90,23 @@ class Session:
             isinstance(old := self._rejected, Manifest) and found.checksum == old.checksum
         ):
             return None
-        if rewrite or not all_unchanged(found.watched):
+        if not rewrite:
+            self.outdated_by = first_change(found)
+            # One that appeared while this process waited was made by the same functions just now.
+            if is_first_look and not self.outdated_by:
+                path = self.store.root.path
+                self.outdated_by = failed_trial(self.recipe, found, self._first_outputs, path)
+        if rewrite or self.outdated_by:
             self._rejected = found
             return None
         return found
+
+    def _first_outputs(self, manifest: Manifest) -> list[bytes]:
+        store = self.store
+        if "created" not in manifest.about:  # This process has just written the shards.
+            store = replace(store, reader_prefix=store.writer_prefix)
+        table = Stored(store, manifest, ReadOptions()).slice(0, min(ROWS, manifest.rows))
+        return [pack_objects(row) for row in table.gather().rows()]
 
     def note_use(self) -> None:
         """Makes it the one that `read_snapshot` opens, and clears up after writers that lost."""
@@ -94,15 +119,19 @@ class Session:
         """Upstream's rows. They are stored on the way, unless another process is at that."""
         with claimed(self.store, "stream") as claim:
             if claim is None or self.finished():
+                effects = Effects(self.recipe.parts.code.roots)
                 with closing(jobs_of(self.upstream, workers)) as jobs:
                     yield from ((job.joined(), job.counts) for job in jobs)
+                effects.note()
+                self.recipe.remember_fingerprint()
                 return
             # The last rows wait for the manifest: a consumer that counts may ask for no more.
             held: list[Rows] = []
+            watch, tokens = self._start(), Counter[str]()
             try:
                 with (
                     self._writer(claim) as writer,
-                    closing(self._write(writer, workers)) as written,
+                    closing(self._write(writer, workers, watch, tokens)) as written,
                 ):
                     for rows in written:
                         if len(rows[0]):
@@ -112,10 +141,10 @@ class Session:
             except Exception:
                 yield from held
                 raise
-            if changed := first_changed(self.files):
+            if changed := first_changed(self.recipe.parts.files):
                 warnings.warn(f"{changed} {_CHANGED}, so the snapshot was not kept", stacklevel=1)
             else:
-                self._publish(manifest, claim)
+                self._publish(manifest, claim, watch, tokens)
         yield from held
 
     def build(
@@ -138,54 +167,54 @@ class Session:
     def _build(
         self, claim: Claim, workers: Workers, executor: Executor | None, progress: Progress
     ) -> None:
+        watch, tokens = self._start(), Counter[str]()
         if executor is None:
-            with self._writer(claim) as writer, closing(self._write(writer, workers)) as written:
+            with (
+                self._writer(claim) as writer,
+                closing(self._write(writer, workers, watch, tokens)) as written,
+            ):
                 for table, _ in written:
                     progress.advance(len(table))
                 manifest = writer.finish()
         else:
-            self._look_at_inputs()
-            manifest = build_parts(
-                self.upstream,
-                self.store,
-                self.options,
-                claim.run,
-                self._watched,
-                executor,
-                progress,
+            roots = self.recipe.parts.code.roots
+            builder = PartBuilder(
+                self.upstream, roots, self.store, self.options, claim.run, watch.named
             )
-        if changed := first_changed(self.files):
-            for receipt in self.store.receipts():  # Any part may have read the new content.
-                self.store.folder.remove(receipt)
+            manifest = Manifest.joined(parts := build_parts(builder, executor, progress))
+            watch.recorder.used.update(*map(dependencies_of, parts))
+            for part in parts:
+                tokens.update(part.about["tokens"])
+        if changed := first_changed(self.recipe.parts.files):
+            self.store.forget_parts()  # Any of them may have read the new content.
             raise DataError(f"{changed} {_CHANGED}; run again")
-        self._publish(manifest, claim)
+        self._publish(manifest, claim, watch, tokens)
 
     def _writer(self, claim: Claim) -> ShardWriter:
         return ShardWriter(
             self.store.shards_written, claim.run, self.upstream.facts.level, self.options
         )
 
-    def _write(self, writer: ShardWriter, workers: Workers) -> Generator[Rows, None, None]:
-        self._look_at_inputs()
-        with closing(jobs_of(self.upstream, workers)) as jobs:
-            yield from writer.write(jobs, workers)
+    def _start(self) -> Watch:
+        if self.outdated_by:
+            message = "the snapshot in %r is written again, because %s"
+            logging.getLogger("pipeline").warning(message, self.store.folder.path, self.outdated_by)
+        return Watch(self.recipe, self.store.root.path)
 
-    def _look_at_inputs(self) -> None:
-        settle(file.path for file in self.files)
-        self._watched = stamps_of_named(self.strings)
+    def _write(
+        self, writer: ShardWriter, workers: Workers, watch: Watch, tokens: Counter[str]
+    ) -> Generator[Rows, None, None]:
+        with closing(observed(jobs_of(self.upstream, workers), watch.recorder)) as jobs:
+            for table, counts in writer.write(jobs, workers):
+                tokens.update(tokens_in(table))
+                yield table, counts
 
-    def _publish(self, manifest: Manifest, claim: Claim) -> None:
+    def _publish(self, manifest: Manifest, claim: Claim, watch: Watch, tokens: Counts) -> None:
+        manifest = watch.finish(manifest, self._first_outputs, self.inner())
         if self.finished():  # Another writer came first, and its snapshot may have readers.
             return
-        about = {
-            "run": claim.run,
-            "created": time.time(),
-            "name": self.name,
-            "stages": [stage.name for stage in self.upstream.lineage()],
-            "inputs": [file.path for file in self.files[:_MOST_LISTED_INPUTS]],
-        }
-        # A named file that changed during the pass is the function's output, such as a log.
-        manifest = replace(manifest, watched=unchanged(self._watched), about=about)
+        about = {**about_recipe(self.recipe, claim.run), "tokens": dict(tokens), **manifest.about}
+        manifest = replace(manifest, about=about)
         try:
             self.manifest = self.store.publish(manifest, claim.run, self._rejected)
         except FileExistsError:

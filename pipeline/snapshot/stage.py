@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
@@ -19,8 +20,9 @@ from pipeline.engine.fields import SETTING
 from pipeline.engine.stage import Request, Stage, Transform, slice_of
 from pipeline.engine.threads import Workers
 from pipeline.snapshot.fingerprint.digest import Fingerprint
+from pipeline.snapshot.fingerprint.recipe import Recipe
 from pipeline.snapshot.format.compression import compression_named
-from pipeline.snapshot.format.manifest import FORMAT_VERSION, Manifest
+from pipeline.snapshot.format.manifest import Manifest
 from pipeline.snapshot.options import (
     DEFAULT_EXPIRY_SECONDS,
     DEFAULT_SHARD_BYTES,
@@ -79,6 +81,10 @@ class Snapshot(Transform):
         return replace(self, upstream=self.upstream.refreshed(), is_fresh=True)
 
     def spec(self) -> dict[str, Spec]:
+        # A function that remembers its rows would give others if it were run on them again.
+        stores = self.is_fresh and self.mode != "passthrough"
+        if stores and self._session.recipe.parts.code and (manifest := self._session.finished()):
+            return Stored(self._session.store, manifest, self.reading).spec()
         return self.upstream.spec()
 
     def locate(self, key: np.ndarray) -> str:
@@ -108,25 +114,27 @@ class Snapshot(Transform):
 
     @cached_property
     def _session(self) -> Session:
-        fingerprint, options = Fingerprint(), self.writing
-        storage = (FORMAT_VERSION, options.compression, options.shard_size_bytes)
-        fingerprint.add((storage, self.snapshot_name, self.upstream))
-        digest = self._checked(fingerprint).hexdigest()
-        return Session(
-            self.upstream,
-            Store(folder_at(self.path), digest, *self.prefixes, self.expiry_seconds),
-            options,
-            self.snapshot_name,
-            fingerprint.files,
-            fingerprint.possible_paths(),
-            rewrite=self.mode == "write",
-        )
+        # The 1 is fixed, so that a new storage format does not orphan older snapshots.
+        storage = (1, self.writing.compression, self.writing.shard_size_bytes)
+        recipe = Recipe(self.upstream, self.snapshot_name, storage)
+        self._checked(recipe.parts)
+
+        def session(fingerprint: str) -> Session:
+            store = Store(folder_at(self.path), fingerprint, *self.prefixes, self.expiry_seconds)
+            inner = partial(_finished_among, recipe.parts.stages)
+            return Session(recipe, store, self.writing, inner, rewrite=self.mode == "write")
+
+        earlier = None if self.mode == "write" else recipe.fingerprint_before_effects()
+        if earlier and (found := session(earlier)).finished():
+            return found
+        return session(recipe.fingerprint)
 
     def _finished(self) -> Manifest | None:
         manifest = self._session.finished()
         if manifest is None and self.mode == "read":
+            cause = f", because {cause}" if (cause := self._session.outdated_by) else ""
             raise FileNotFoundError(
-                f"{self.path} holds no finished snapshot of this recipe and these files;"
+                f"{self.path} holds no finished snapshot of this recipe and these files{cause};"
                 ' write one with mode="auto"'
             )
         return manifest
@@ -190,6 +198,14 @@ class Snapshot(Transform):
                 table = _numbered(block.table.gather(), row, request)
                 row += len(table)
                 yield Step(table, (block.end, row), block.counts)
+
+
+def _finished_among(stages: list[Stage]) -> Iterator[Manifest]:
+    for stage in stages:
+        if isinstance(stage, Snapshot) and stage.mode != "passthrough":
+            # One that is not fresh belongs to a dataset which a function reads.
+            fresh = stage if stage.is_fresh else stage.refreshed()
+            yield from filter(None, [fresh._session.finished()])
 
 
 def _numbered(table: Columns, first: int, request: Request) -> Columns:

@@ -1,5 +1,9 @@
 """Looks at what lies in a snapshot's path."""
 
+from dataclasses import replace
+
+from pipeline.snapshot.format.manifest import Manifest
+
 
 def shards(path):
     return sorted(path.rglob("*.shard"))
@@ -18,3 +22,11 @@ def leftovers(path):
         for file in files
         if file.name not in ("manifest", "latest") and file.name.encode() not in listed
     ]
+
+
+def as_written_by_0_3_0(path):
+    """Takes out of the manifests what later releases record."""
+    for file in manifests(path):
+        manifest = Manifest.from_bytes(file.read_bytes(), str(file))
+        about = {key: manifest.about[key] for key in ("run", "created", "name", "stages", "inputs")}
+        file.write_bytes(replace(manifest, about=about).to_bytes())

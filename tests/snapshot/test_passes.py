@@ -4,12 +4,11 @@ import json
 import pickle
 import shutil
 import threading
-import time
 from itertools import islice
 
 import numpy as np
 import pytest
-from helpers import assert_resumes_everywhere, column, counts_of, everything, write_lines
+from helpers import assert_resumes_everywhere, column, counts_of, everything
 from snapshot.looking import leftovers, manifests, shards
 
 import pipeline
@@ -79,6 +78,7 @@ def test_spec_knows_which_sizes_vary(cache, ids):
     for dataset in (ids, ids.pack({"text": 64}).batch(4, drop_remainder=True)):
         assert dataset.snapshot(cache).build().spec == dataset.spec
         assert pipeline.read_snapshot(cache).spec == dataset.spec
+        shutil.rmtree(cache)
 
 
 @pytest.mark.parametrize(
@@ -256,27 +256,33 @@ def test_shards_keep_to_their_size(cache, ids):
 def test_threads_and_buffers_are_as_asked(cache, monkeypatch, side, target):
     from pipeline.snapshot.format import blocks
 
-    real, threads = getattr(blocks, target.rpartition(".")[2]), []
+    real = getattr(blocks, target.rpartition(".")[2])
 
-    def slow(*arguments):
-        threads.append(threading.get_ident())
-        time.sleep(0.002)
-        return real(*arguments)
-
-    def work_for_one_output(**options):
+    def work_for_one_output(rows, size, least_calls):
+        """The calls made, and the threads that made them, with the consumer at its first output."""
         shutil.rmtree(cache, ignore_errors=True)
-        options = {f"{side}_buffer_size": options["rows"], f"num_{side}_threads": options["size"]}
+        options = {f"{side}_buffer_size": rows, f"num_{side}_threads": size}
         dataset = numbers(3000).snapshot(cache, **options).prefetch(threads=0)
-        with iter(dataset.build() if side == "reader" else dataset) as iterator:
-            threads.clear()
-            next(iterator)
-            time.sleep(0.1)
+        dataset = dataset.build() if side == "reader" else dataset
+        threads, called = [], threading.Condition()
+
+        def noted(*arguments):
+            with called:
+                threads.append(threading.get_ident())
+                called.notify_all()
+                called.wait_for(lambda: len(set(threads)) >= size, 30)  # No thread takes all.
+            return real(*arguments)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(target, noted)
+            with iter(dataset) as iterator:
+                next(iterator)
+                with called:
+                    assert called.wait_for(lambda: len(threads) >= least_calls, 30)
         return len(threads), len(set(threads))
 
-    monkeypatch.setattr(target, slow)
-    assert work_for_one_output(rows=1, size=1) <= (2, 1)
-    calls, used = work_for_one_output(rows=1000, size=3)
-    assert (calls > 10, used) == (True, 3)
+    assert work_for_one_output(rows=1, size=1, least_calls=1) <= (2, 1)
+    assert work_for_one_output(rows=1000, size=3, least_calls=11)[1] == 3
 
 
 def test_prefixes(tmp_path, cache, ids):
@@ -328,17 +334,6 @@ def test_pickling(cache, ids):
     for dataset in (ids.snapshot(cache).build(), pipeline.read_snapshot(cache)):
         dataset[0]
         assert everything(pickle.loads(pickle.dumps(dataset))) == everything(ids)
-
-
-def test_read_snapshot_opens_the_one_last_used(tmp_path, cache, ids):
-    for count in (10, 20, 10):
-        list(ids.take(count).snapshot(cache, snapshot_name=str(count)))
-        assert len(pipeline.read_snapshot(cache)) == count
-    assert len(pipeline.read_snapshot(cache, snapshot_name="20")) == 20
-    list(pipeline.read_text(write_lines(tmp_path / "other.txt", ["x"])).snapshot(cache))
-    with pytest.raises(ValueError, match="different datasets"):
-        pipeline.read_snapshot(cache)
-    assert sorted(len(pipeline.read_snapshot(m.parent)) for m in manifests(cache)) == [1, 10, 20]
 
 
 def test_an_error_comes_after_the_rows_before_it(cache, corpus):

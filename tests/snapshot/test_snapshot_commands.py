@@ -30,6 +30,22 @@ def test_build_describe_and_verify(run, cache, corpus, ids):
     assert all(part in report for part in (first.name, last.name, "damaged"))
 
 
+@pytest.mark.parametrize("shape", ["examples", "rows", "batches"])
+def test_describe_shows_the_tokenizer_and_the_stored_tokens(run, tmp_path, cache, testdata, shape):
+    tokenizer = pipeline.SentencePieceTokenizer(testdata / "sample.spm.model")
+    pairs = pipeline.read_tsv(testdata / "sample.tsv", ["src", "tgt"])
+    dataset = pairs.tokenize(tokenizer).take(50)
+    tokens = [sum(len(row[side]) for row in dataset) for side in ("src", "tgt")]
+    if shape != "examples":
+        dataset.snapshot(tmp_path / "ids").build()
+        dataset = pipeline.read_snapshot(tmp_path / "ids").pack({"src": 999, "tgt": 999})
+    (dataset.batch(2) if shape == "batches" else dataset).snapshot(cache).build()
+    described = run("describe", cache)
+    assert f"SentencePieceTokenizer, {tokenizer.vocab_size:,} ids" in described
+    assert f"eos {tokenizer.eos_id}" in described
+    assert "src {:,}, tgt {:,}".format(*tokens) in described
+
+
 def test_a_recipe_on_processes(run, tmp_path, cache, ids, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path[:])

@@ -4,9 +4,10 @@ import dis
 import os
 import sys
 from collections.abc import Iterator
-from functools import cache, lru_cache
-from types import CodeType
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from functools import cache, lru_cache, partial
+from types import CodeType, FunctionType
+from typing import Any, Literal, NamedTuple
 
 from pipeline.snapshot.fingerprint.watched import stamp_of
 
@@ -14,6 +15,72 @@ _PACKAGE = __name__.partition(".")[0]
 # The last release that changed what some recipe yields. Raising it rebuilds every snapshot.
 _LAST_CHANGE_OF_OUTPUT = "0.2.0"
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_OUR_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+_INSTALLED = frozenset({"site-packages", "dist-packages"})
+# Code that uses only these packages, and none of these names, reads nothing from outside.
+_SELF_CONTAINED = frozenset(
+    "abc bisect builtins collections copy copyreg dataclasses enum functools hashlib heapq html"  # noqa: SIM905
+    " itertools json math numpy operator pipeline random re string typing unicodedata zlib".split()
+)
+_READING_NAMES = ("open", "load", "read", "fromfile", "memmap", "genfromtxt", "Tokenizer")
+
+Origin = Literal["ours", "standard", "installed", "own"]
+
+
+@lru_cache(4096)
+def origin_of(path: str) -> Origin:
+    """Whose file this is. NumPy is standard, since it opens its files through Python."""
+    parts = path.split(os.sep)
+    if path.startswith(_OUR_FOLDER):
+        return "ours"
+    if not _INSTALLED.isdisjoint(parts):
+        return "standard" if f"-packages{os.sep}numpy{os.sep}" in path else "installed"
+    return "standard" if path.startswith((_STANDARD_LIBRARY, "<frozen")) else "own"
+
+
+@dataclass
+class UserCode:
+    """The code in a recipe that is not ours."""
+
+    roots: list[Any] = field(default_factory=list)  # The functions and tokenizers that stages call.
+    objects: dict[int, CodeType] = field(default_factory=dict)  # By id, to be found on a stack.
+    packages: set[str] = field(default_factory=set)  # The installed ones that it refers to.
+    memos: list[Any] = field(default_factory=list)  # Its functions under `functools.cache`.
+
+    def __bool__(self) -> bool:
+        return bool(self.objects)
+
+    def add(self, code: CodeType) -> None:
+        self.objects.update({id(each): each for each in _nested(code)})
+
+    def add_root(self, root: Any) -> None:
+        """A root may be a library's function, with none of the user's own code behind it."""
+        self.roots.append(root)
+        while isinstance(root, partial):
+            root = root.func
+        root = getattr(root, "__func__", getattr(root, "__wrapped__", root))
+        if not isinstance(root, FunctionType) and callable(root):
+            root = root.__init__ if isinstance(root, type) else type(root).__call__  # type: ignore[misc]
+        if isinstance(root, FunctionType) and origin_of(root.__code__.co_filename) != "ours":
+            self.add(root.__code__)
+
+    def forget_results(self) -> None:
+        """A memoised function must read its file again, or nobody would know that it had."""
+        for memo in self.memos:
+            memo.cache_clear()
+
+    @property
+    def libraries(self) -> set[str]:
+        return self.packages - sys.stdlib_module_names - {_PACKAGE, "numpy"}
+
+    def names(self, *words: str) -> bool:
+        """Whether a name in the code holds one of the words."""
+        used = {name for code in self.objects.values() for name in code.co_names}
+        return any(word in name for name in used for word in words)
+
+    @property
+    def is_self_contained(self) -> bool:
+        return self.packages <= _SELF_CONTAINED and not self.names(*_READING_NAMES)
 
 
 def installed_as(module_name: object) -> str | None:
@@ -32,7 +99,7 @@ def installed_as(module_name: object) -> str | None:
     else:
         places = [getattr(module, "__file__", None), *vars(module).get("__path__", ())]
     file = next(filter(None, places), None)
-    if file and {"site-packages", "dist-packages"} & set(file.split(os.sep)):
+    if file and not _INSTALLED.isdisjoint(file.split(os.sep)):
         return f"{top} {_version(top) or stamp_of(file)}"
     if file in (None, "built-in", "frozen"):
         return top if top in sys.stdlib_module_names else None

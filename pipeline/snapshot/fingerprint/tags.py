@@ -3,6 +3,12 @@
 Stored snapshots are found by their fingerprints, so these must not follow the code when it moves.
 """
 
+from dataclasses import is_dataclass
+from functools import cached_property
+from typing import Any
+
+from pipeline.engine.fields import counted_fields
+
 # A tag is a group and a name. The groups look like modules, but need not exist. Whatever is not
 # listed is in the group "pipeline", so new code needs no entry.
 _GROUPS = {
@@ -101,3 +107,30 @@ def tag_of(qualified_name: str) -> tuple[str, str]:
     owner = _FIRST_NAMES.get(owner, owner)
     group = f"pipeline.{_GROUP_OF[owner]}" if owner in _GROUP_OF else "pipeline"
     return group, owner + dot + member
+
+
+def is_ours(module: str) -> bool:
+    return module.startswith("pipeline.")
+
+
+def name_of(module: str, name: str) -> tuple[str, str]:
+    """The module and the name under which any class or function counts."""
+    return tag_of(name) if is_ours(module) else (module, name)
+
+
+def what_counts(value: Any, arguments: tuple[Any, ...], state: Any) -> tuple[Any, Any]:
+    """What pickling would save of one of our objects, less what follows from the rest."""
+    kind = type(value)
+    listed = ATTRIBUTES.get(tag_of(kind.__qualname__)[1], "").split()
+    if listed and isinstance(value, tuple):
+        given = kind._field_defaults.items()
+        added = [(n, getattr(value, n)) for n, d in given if getattr(value, n) != d]
+        first = [getattr(value, name) for name in listed]
+        return (kind, *first, *(pair for pair in added if pair[0] not in listed)), None
+    if listed or is_dataclass(value):
+        names = listed or [field.name for field in counted_fields(value)]
+        return arguments, {name: getattr(value, name) for name in names} or None
+    if isinstance(state, dict):
+        cached = {name for name in state if isinstance(getattr(kind, name, 0), cached_property)}
+        state = {name: each for name, each in state.items() if name not in cached} or None
+    return arguments, state

@@ -73,7 +73,3 @@ def stamps_of_named(names: Iterable[str]) -> dict[str, str]:
 
 def unchanged(stamps: Mapping[str, str]) -> dict[str, str]:
     return {path: stamp for path, stamp in stamps.items() if stamp_of(path) == stamp}
-
-
-def all_unchanged(stamps: Mapping[str, str]) -> bool:
-    return unchanged(stamps) == stamps

@@ -71,6 +71,11 @@ class Store:
                         found[name] = part
         return found
 
+    def forget_parts(self) -> None:
+        """Makes the next build on an executor start from nothing."""
+        for receipt in self.receipts():
+            self.folder.remove(receipt)
+
     def writers(self) -> dict[str, str]:
         return live_claims(self.folder, self.expiry_seconds)
 

@@ -1,0 +1,54 @@
+"""What a manifest tells of its snapshot, for `read_snapshot` and `pipeline snapshot describe`."""
+
+import time
+from collections import Counter
+from typing import Any, cast
+
+import numpy as np
+
+from pipeline.columns import Ragged
+from pipeline.columns.table import Columns
+from pipeline.snapshot.fingerprint.recipe import Recipe
+from pipeline.snapshot.source import Stored
+from pipeline.snapshot.store.catalog import MOST_LISTED_INPUTS
+from pipeline.tokenizers.base import Tokenizer
+
+
+def about_recipe(recipe: Recipe, run: str) -> dict[str, Any]:
+    parts = recipe.parts
+    sources = [stage.manifest.about for stage in parts.stages if isinstance(stage, Stored)]
+    tokenizers = [each for about in sources for each in about.get("tokenizers", ())]
+    tokenizers += map(_described, parts.tokenizers)
+    return {
+        "run": run,
+        "created": time.time(),
+        "name": recipe.name,
+        "recipe": recipe.outline(),
+        "stages": [stage.name for stage in recipe.stage.lineage()],
+        "inputs": [file.path for file in parts.files[:MOST_LISTED_INPUTS]],
+        "tokenizers": list({repr(each): each for each in tokenizers}.values()),
+    }
+
+
+def _described(tokenizer: Tokenizer) -> dict[str, Any]:
+    names = ("vocab_size", "pad_id", "bos_id", "eos_id", "unk_id")
+    numbers = {name: getattr(tokenizer, name, None) for name in names}
+    return {
+        "class": type(tokenizer).__name__.lstrip("_"),
+        "vocabulary": str(tokenizer.identity().get("vocabulary", "")),
+        **{name: None if number is None else int(number) for name, number in numbers.items()},
+    }
+
+
+def tokens_in(table: Columns) -> Counter[str]:
+    """The tokens in each column of integer sequences, or of packed rows without their padding."""
+    columns, tokens = table.columns, Counter[str]()
+    for name, column in columns.items():
+        segments: Any = columns.get(f"{name}_segment_ids")
+        if segments is not None:
+            is_flat = isinstance(segments, np.ndarray) and segments.dtype != object
+            arrays: Any = [segments] if is_flat else segments
+            tokens[name] = int(sum(np.count_nonzero(array) for array in arrays))
+        elif table.kinds[name] == "sequence" and column.dtype.kind in "iu":
+            tokens[name] = int(cast(Ragged, column).lengths.sum())
+    return tokens
