@@ -14,6 +14,7 @@ from pipeline.readers import (
     read_jsonl,
     read_parallel,
     read_parquet,
+    read_snapshot,
     read_text,
     read_tsv,
 )
@@ -35,7 +36,6 @@ if TYPE_CHECKING:
     from pipeline.records.splits.video import read_clips, write_video_splits
     from pipeline.records.splits.writing import write_splits
     from pipeline.records.tfrecord.writer import write_tfrecord
-    from pipeline.snapshot.opening import read_snapshot
     from pipeline.tokenizers.base import Tokenizer
     from pipeline.tokenizers.bert.wordpiece import WordPieceTokenizer
     from pipeline.tokenizers.bytes import ByteTokenizer
@@ -67,7 +67,6 @@ _ON_USE = {
     "records.splits.writing": ["write_splits"],
     "records.splits.video": ["read_clips", "write_video_splits"],
     "records.tfrecord.writer": ["write_tfrecord"],
-    "snapshot.opening": ["read_snapshot"],
     "tokenizers.lingvo.ascii": ["AsciiTokenizer"],
     "tokenizers.base": ["Tokenizer"],
     "tokenizers.bytes": ["ByteTokenizer"],

@@ -323,7 +323,10 @@ class Dataset:
         return stored.shuffle(seed=seed) if shuffle_on_read else stored
 
     def build(self, executor: Executor | None = None, *, progress: bool = True) -> Dataset:
-        """Writes the recipe's missing snapshots now, here or on `executor`, and returns itself."""
+        """Writes the recipe's missing snapshots now, here or on `executor`, and returns itself.
+
+        `executor` is any `concurrent.futures.Executor`, or a Dask `Client`.
+        """
         from pipeline.snapshot.stage import build_snapshots
 
         with Workers(self._ahead.threads) as workers:

@@ -13,7 +13,7 @@ from pipeline.errors import DataError
 from pipeline.printing import printed_as_called
 from pipeline.sources.arrays import Arrays
 from pipeline.sources.bad_records import skips_bad
-from pipeline.sources.files.finding import Files, Patterns
+from pipeline.sources.files.finding import Files, PathLike, Patterns
 from pipeline.sources.files.streams import MAX_RECORD_BYTES
 
 if TYPE_CHECKING:
@@ -210,6 +210,30 @@ def from_iterable(factory: Callable[[], Iterable[Mapping[str, Any]]]) -> Dataset
             " again: pass a generator function without calling it, or `lambda: examples`"
         )
     return Dataset(FromIterable(factory))
+
+
+@printed_as_called
+def read_snapshot(
+    path: PathLike,
+    *,
+    snapshot_name: str | None = None,
+    num_reader_threads: int | None = None,
+    reader_buffer_size: int | None = None,
+    reader_path_prefix: PathLike = "",
+) -> Dataset:
+    """The finished snapshot under `path`, the path that was given to `snapshot`.
+
+    If the path holds snapshots of several recipes, pass one's own folder or its `snapshot_name`.
+    It has an exact `len`, can be indexed, and `shuffle` mixes all of it in bounded memory.
+    """
+    from pipeline.snapshot.options import pinned_prefix, read_options
+    from pipeline.snapshot.source import Stored
+    from pipeline.snapshot.store.catalog import current
+
+    options = read_options(num_reader_threads, reader_buffer_size)
+    return Dataset(
+        Stored(*current(path, snapshot_name, pinned_prefix(reader_path_prefix)), options)
+    )
 
 
 def _read_table(

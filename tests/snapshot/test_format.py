@@ -1,4 +1,5 @@
 import datetime
+import shutil
 import tempfile
 from decimal import Decimal
 from pathlib import Path
@@ -119,6 +120,7 @@ def test_sequences_of_strings(cache):
     for each in (dataset, dataset.batch(2)):
         each.snapshot(cache).build()
         assert everything(pipeline.read_snapshot(cache)) == everything(each)
+        shutil.rmtree(cache)
 
 
 def test_integers_are_narrowed(cache):
