@@ -46,9 +46,8 @@ class NewWords:
         if self._charsmap:
             words = self._normalize(self._charsmap, words, notes)
         words = spaced(words, _FILLER)
-        if found := self._reserved.split(
-            Text.from_spans(words.buffer, words.starts, words.lengths)
-        ):
+        found = self._reserved.split(Text.from_spans(words.buffer, words.starts, words.lengths))
+        if found is not None:
             notes[np.diff(found.borders) > 1] = UNSURE
         if not self._spacing.splits:
             return self._model.encode(words), notes

@@ -95,6 +95,15 @@ def test_ordinary_text_never_reaches_the_library(vocabulary, sample_texts, steps
     assert "backend" not in vars(check(converted(vocabulary(kind), *STEPS[steps]), texts))
 
 
+@pytest.mark.parametrize("steps", ["t5", "flan-t5", "llama 2, legacy"])
+def test_blocks_with_few_new_words(vocabulary, steps):
+    kind = "unigram" if steps in SPLIT_AT_SPACES else "bpe with bytes"
+    theirs = converted(vocabulary(kind), *STEPS[steps])
+    ours, known = as_tokenizer(theirs), "the " * 5000
+    for text in ["", " ", "\x01", " \x01", "<s>", "\xa0", *TEXTS[:60]]:
+        assert ours.encode_batch([text, known])[0].tolist() == theirs.encode(text).ids
+
+
 def test_near_ties_fall_as_in_the_library(vocabulary):
     theirs = converted(vocabulary("unigram"), *STEPS["t5"])
     # Reading a file moves some scores by their last bit, after which rounding decides exact ties.
