@@ -17,6 +17,7 @@ from pipeline.sources.files.finding import Files, PathLike, Patterns
 from pipeline.sources.files.streams import MAX_RECORD_BYTES
 
 if TYPE_CHECKING:
+    from pipeline.sources.partitions import Partitions
     from pipeline.sources.tables.head import TableOptions
 
 Names = Sequence[str] | str | None
@@ -33,15 +34,17 @@ def read_text(
 ) -> Dataset:
     """One example a line, blank or not, in the column `text`.
 
-    `files` is a path, a glob, `name@N` or a list of those; .gz, .zst, .bz2 and .xz files are
-    decompressed. With `bad_records="skip"`, records that cannot be read are left out and counted
-    in `stats`. A record of more than `max_record_bytes` is always an error.
+    `files` is a path, a folder, a glob, `name@N` or a list of those. Folders named `key=value`
+    give further columns, and .gz, .zst, .bz2 and .xz files are decompressed. With
+    `bad_records="skip"`, records that cannot be read are left out and counted in `stats`.
+    A record of more than `max_record_bytes` is always an error.
     """
     from pipeline.sources.text.line_format import PlainText
     from pipeline.sources.text.lines import read_lines
 
     reading = _reading(encoding, max_record_bytes, bad_records)
-    return Dataset(read_lines(Files.find(files), PlainText(), *reading))
+    found = Files.find(files)
+    return Dataset(_partitions(found).added_to(read_lines(found, PlainText(), *reading)))
 
 
 @printed_as_called
@@ -108,29 +111,35 @@ def read_jsonl(
     columns: Names = None,
     *,
     dtypes: Dtypes = None,
+    field: str | None = None,
     encoding: str = "utf-8",
     bad_records: str = "error",
     max_record_bytes: int = MAX_RECORD_BYTES,
 ) -> Dataset:
-    """One example a line, each a JSON object, with a column for every key or for `columns`.
+    """One example for each JSON object, be they one a line or the elements of one array.
 
     The first records settle the types: text, numbers, sequences of numbers, or Python objects for
-    anything else. `dtypes` overrides them, as in `{"ids": "int32", "note": object}`; only an
-    `object` column may be null or absent. Other options are as in `read_text`.
-    """
-    from pipeline.sources.json.lines import JsonLines
-    from pipeline.sources.json.types import column_types, sample_records
-    from pipeline.sources.text.line_blocks import first_lines
-    from pipeline.sources.text.lines import read_lines
+    anything else. A null, a missing key or a value of another type is delivered as it is, and is
+    an error only in a stage that needs it as text or as an array. Other options are as in
+    `read_text`.
 
-    encoding, limit, skip = _reading(encoding, max_record_bytes, bad_records)
-    found, names, types = Files.find(files), _names(columns), _dtypes(dtypes, objects=True)
-    sample = sample_records(chain.from_iterable(first_lines(f, encoding, limit) for f in found))
-    if sample or names:
-        _check_typed(types, names or [*dict.fromkeys(chain(*sample))])
-    format = JsonLines(column_types(sample, names, types), all_keys=names is None)
-    # With no sound record to take the columns from, skipping would quietly lose everything.
-    return Dataset(read_lines(found, format, encoding, limit, skip and bool(format.types)))
+    Args:
+        columns: the keys to read, by default all. "translation.en" is a key inside another.
+        dtypes: types that every value must fit, as in `{"ids": "int32", "note": object}`.
+        field: for files that are one object, the key under which it has the array of records.
+    """
+    from pipeline.sources.json.opening import json_source, sample_of
+
+    if not isinstance(field, str | None):
+        raise TypeError(f"field must be the name of a key, not {field!r}")
+    encoding, limit, _ = reading = _reading(encoding, max_record_bytes, bad_records)
+    found = Files.find(files)
+    partitions = _partitions(found, columns, _dtypes(dtypes, objects=True))
+    sample = sample_of(found, partitions.file_names, field, encoding, limit)
+    if sample.names:
+        _check_typed(partitions.file_dtypes, sample.names)
+    source = json_source(found, sample, partitions.file_dtypes, field, reading)
+    return Dataset(partitions.added_to(source))
 
 
 @printed_as_called
@@ -156,7 +165,8 @@ def read_parallel(
         raise DataError(f"read_parallel needs equally many files for each column, not {sides}")
     found = Files(chain.from_iterable(zip(*sides.values(), strict=True)))
     kind = SeekableParallel if is_seekable(found, encoding) else StreamedParallel
-    return Dataset(kind(found, _names(list(sides)) or (), encoding, skip, limit))
+    source = kind(found, _names(list(sides)) or (), encoding, skip, limit)
+    return Dataset(_partitions(next(iter(sides.values()))).added_to(source))
 
 
 @printed_as_called
@@ -165,13 +175,15 @@ def read_parquet(
 ) -> Dataset:
     """One example a row, with every column or only `columns`. Needs the `parquet` extra.
 
-    Strings, bytes, numbers and lists of numbers become columns of those, in which a null is a bad
-    record. Other types, and columns that `dtypes` makes `object`, hold Python objects.
+    Strings, bytes, numbers, tensors and lists of numbers become columns of those. Other types hold
+    Python objects. Nulls, `columns` and `dtypes` are treated as in `read_jsonl`.
     """
     from pipeline.sources.arrow.parquet import Parquet
 
-    types = _dtypes(dtypes, objects=True)
-    return Dataset(Parquet(Files.find(files), _names(columns), types, skips_bad(bad_records)))
+    found = Files.find(files)
+    partitions = _partitions(found, columns, _dtypes(dtypes, objects=True))
+    source = Parquet(found, partitions.file_names, partitions.file_dtypes, skips_bad(bad_records))
+    return Dataset(partitions.added_to(source))
 
 
 @printed_as_called
@@ -182,13 +194,14 @@ def from_arrow(
 
     Whatever else exports an Arrow stream works too, such as a pandas or Polars data frame.
     """
-    from pipeline.sources.arrow.columns import chosen_names
+    from pipeline.sources.arrow.columns import array_at
     from pipeline.sources.arrow.table import ArrowTable, table_and_rows
+    from pipeline.sources.arrow.types import chosen_names, path_to
 
     table, rows = table_and_rows(table)
     types = _dtypes(dtypes, objects=True)
-    names = chosen_names("from_arrow", table.column_names, _names(columns), types)
-    arrays = {name: table[name] for name in names}
+    names = chosen_names("from_arrow", [table.schema], _names(columns), types)
+    arrays = {name: array_at(table, path_to(table.schema, name) or []) for name in names}
     return Dataset(ArrowTable(arrays, types, skips_bad(bad_records), rows))
 
 
@@ -245,19 +258,27 @@ def _read_table(
 ) -> Dataset:
     from pipeline.sources.tables.delimited import Delimited
     from pipeline.sources.tables.head import first_head
-    from pipeline.sources.tables.layout import layout_of
+    from pipeline.sources.tables.layout import names_in_header
     from pipeline.sources.text.lines import read_lines
 
     encoding, limit, _ = reading
+    partitions = _partitions(files, options.columns, _dtypes(dtypes))
+    options, types = options._replace(columns=partitions.file_names), partitions.file_dtypes
     might_be_quoted = options.quoted is None and options.header is not False
     if might_be_quoted and first_head(files, options, encoding, limit).is_saved_quoted():
         options = options._replace(quoted=True)
-    names = options.columns or layout_of(first_head(files, options, encoding, limit)).names
-    types = _dtypes(dtypes)
+    names = options.columns or names_in_header(first_head(files, options, encoding, limit))
     if names:
         _check_typed(types, names)
     numbers = {name: types[name] for name in names if types.get(name, "str") != "str"}
-    return Dataset(read_lines(files, Delimited(reader, options, names, numbers), *reading))
+    source = read_lines(files, Delimited(reader, options, names, numbers), *reading)
+    return Dataset(partitions.added_to(source))
+
+
+def _partitions(files: Files, columns: Names = None, dtypes: Dtypes = None) -> "Partitions":
+    from pipeline.sources.partitions import Partitions
+
+    return Partitions(files, _names(columns), dtypes)
 
 
 def _table_options(

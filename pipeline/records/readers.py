@@ -12,6 +12,7 @@ from pipeline.sources.bad_records import skips_bad
 from pipeline.sources.base import Source
 from pipeline.sources.files.finding import Files, PathLike, Patterns
 from pipeline.sources.files.streams import MAX_RECORD_BYTES
+from pipeline.sources.partitions import Partitions
 
 
 @printed_as_called
@@ -35,8 +36,10 @@ def read_tfrecord(
     if raw and reading:
         raise ValueError("raw records are not parsed, so they take no features")
     limit = whole("max_record_bytes", max_record_bytes)
-    source = read_records(Files.find(files), compression, limit, skip_bad)
-    return Dataset(source) if raw else _examples(source, reading, skip_bad)
+    found = Files.find(files)
+    source = read_records(found, compression, limit, skip_bad)
+    stage = source if raw else _examples(source, reading, skip_bad)
+    return Dataset(Partitions(found).added_to(stage))
 
 
 @printed_as_called
@@ -60,7 +63,7 @@ def read_split(
     source = read_records(problem.files(split), None, limit, skip_bad)
     if problem.description and not reading:
         reading = problem.description.reading
-    return _examples(source, reading, skip_bad)
+    return Dataset(_examples(source, reading, skip_bad))
 
 
 def _given_spec(features: Features | None, lists: Features | None) -> ReadingSpec | None:
@@ -75,6 +78,6 @@ def _given_spec(features: Features | None, lists: Features | None) -> ReadingSpe
     return reading
 
 
-def _examples(source: Source, reading: ReadingSpec | None, skip_bad: bool) -> Dataset:
+def _examples(source: Source, reading: ReadingSpec | None, skip_bad: bool) -> Examples:
     reading = reading or infer_spec(source, first_records(source))
-    return Dataset(Examples(source, reading, skip_bad=skip_bad))
+    return Examples(source, reading, skip_bad=skip_bad)

@@ -36,7 +36,10 @@ def parse_good_rows(
     skip: bool,
     counts: Counts,
 ) -> Piece:
-    """Calls `parse` with fewer rows each time that it raises `BadRows`."""
+    """Parses the rows before the first bad one or, with `skip`, all but the bad ones.
+
+    `parse` is called again, with fewer rows, each time that it raises `BadRows`.
+    """
     rows, end, cause = np.arange(len(keys)), len(keys), None
     while True:
         try:

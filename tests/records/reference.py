@@ -137,7 +137,10 @@ def parse_var_len(record, dtypes, list_dtypes=None):
             raise Malformed
         return values
 
-    context = entries(record, 1)
+    maps = inside([record], 1) + inside([record], 2)
+    context, is_empty = entries(record, 1), record in (b"", b"\n\0", b"\x12\0", b"\n\0\x12\0")
+    if not is_empty and not inside(inside(maps, 1), 2):  # Another type of message.
+        raise Malformed
     row = {name: values_of(context.get(name.encode(), []), kind) for name, kind in dtypes.items()}
     for name, kind in (list_dtypes or {}).items():
         steps = inside(entries(record, 2).get(name.encode(), []), 1)

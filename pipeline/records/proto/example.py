@@ -35,9 +35,10 @@ from pipeline.records.proto.lists import (
     step_lists,
 )
 from pipeline.records.proto.parsing import Parsing
-from pipeline.records.proto.wire import Records, as_text, tag
+from pipeline.records.proto.wire import RAW_ADVICE, Records, Split, as_text, tag
 
 STEP_LENGTHS = "_lengths"  # Names the column that cuts a feature list's values into steps.
+_EMPTY_EXAMPLES = (b"\x0a\0", b"\x12\0", b"\x0a\0\x12\0")  # With maps that have no entries.
 _INFERRED = "; the reading spec was inferred from the first records, so pass one as features="
 
 
@@ -78,6 +79,7 @@ class ReadingSpec:
         top = records.fields(records.whole)
         columns: dict[str, Column] = {}
         entries = Entries.of(records, top, CONTEXT)
+        check_message_type(records, top, entries)
         for each in self._found(records, entries, self.features, context_lists):
             columns[each.name] = each.column()
         if self.sequence_features or (self.inferred and len(top.tagged(tag(FEATURE_LISTS)).tags)):
@@ -100,6 +102,23 @@ class ReadingSpec:
         found = decode(records, entries, numbers, len(features))
         for (name, feature), named in zip(features.items(), found, strict=True):
             yield _FeatureValues(records, named, name, feature, self.inferred)
+
+
+def check_message_type(records: Records, top: Split, context: Entries) -> None:
+    """Complains of the records that hold something, but not one named feature.
+
+    Protobuf passes over fields that it does not know, so most other messages would otherwise parse
+    as Examples in which every feature is absent.
+    """
+    is_other = records.whole.ends > records.whole.starts
+    is_other[context.rows[context.values.owners]] = False
+    if is_other.any():
+        lists = Entries.of(records, top, FEATURE_LISTS)
+        is_other[lists.rows[lists.values.owners]] = False
+        rows = np.flatnonzero(is_other)
+        spans = records.whole.take(rows).spans(records.buffer, records.count)[rows]
+        rows = rows[[record not in _EMPTY_EXAMPLES for record in spans]]
+        records.complain(rows, f"the record is not a tf.Example or SequenceExample; {RAW_ADVICE}")
 
 
 class _FeatureValues:

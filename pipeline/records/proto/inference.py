@@ -11,7 +11,7 @@ from pipeline.columns.table import EMPTY, Columns, join_tables
 from pipeline.engine.stage import Request, Stage
 from pipeline.engine.threads import Workers
 from pipeline.errors import DataError
-from pipeline.records.proto.example import ReadingSpec
+from pipeline.records.proto.example import ReadingSpec, check_message_type
 from pipeline.records.proto.features import (
     INT_LIST,
     LIST_NAMES,
@@ -64,18 +64,20 @@ def infer_spec(source: Stage, sample: Columns, fixed_lengths: bool = False) -> R
         found = _infer(records, fixed_lengths)
         if records.bad.any():  # What the bad ones seemed to hold must not count.
             found = _infer(Records(sample["record"][~records.bad]), fixed_lengths)
-        if not any(found) and sample.lengths("record").max() > 4:
-            raise ValueError("this is not a tf.Example; to read the bytes, pass raw=True")
-        return ReadingSpec(*found, inferred=True)
+        spec = ReadingSpec(*found, inferred=True)
     except ValueError as error:
         raise source.bad_row(sample, 0, str(error)) from None
+    if records.first_fault and not spec.kinds:
+        raise source.bad_row(sample, *records.first_fault)
+    return spec
 
 
 def _infer(records: Records, fixed_lengths: bool) -> tuple[dict[str, Feature], dict[str, Feature]]:
     top = records.fields(records.whole)
     features: dict[str, Feature] = {}
     sequences: dict[str, Feature] = {}
-    for name, dtype, size in _contents(records, Entries.of(records, top, CONTEXT), context_lists):
+    check_message_type(records, top, entries := Entries.of(records, top, CONTEXT))
+    for name, dtype, size in _contents(records, entries, context_lists):
         if size == 1 or (size and fixed_lengths):
             features[name] = FixedLenFeature(() if size == 1 else size, dtype)
         else:

@@ -32,12 +32,11 @@ class Entries(NamedTuple):
         return cls(rows, keys, parts.tagged(tag(2)))
 
     def numbers(self, names: Sequence[str]) -> np.ndarray:
-        """Which of the names each entry has, or -1."""
+        """For each entry, the index of its key in `names`, or -1."""
         keys, numbers = self.keys, np.full(len(self.rows), -1)
         by_length: dict[int, dict[bytes, int]] = {}
         for number, name in enumerate(map(str.encode, names)):
             by_length.setdefault(len(name), {})[name] = number
-        in_first_record = self.rows.searchsorted(0, "right")
         for length, known in by_length.items():
             alike = np.flatnonzero(keys.lengths == length)
             if not length:
@@ -45,21 +44,19 @@ class Entries(NamedTuple):
                 continue
             wanted = sorted(known)
             found = items_at(keys.buffer, f"S{length}")[keys.starts[alike]]
-            # A writer mostly keeps to one order, and then the first record speaks for all.
-            first = found[: max(1, alike.searchsorted(in_first_record))]
-            times = len(found) // max(1, len(first))
-            if found.tobytes() != first.tobytes() * times:
-                first, times = found, 1
             table = np.array(wanted, found.dtype)
-            nearest = table[:-1].searchsorted(first) if len(wanted) > 1 else 0
+            nearest = table[:-1].searchsorted(found) if len(wanted) > 1 else 0
             matched = np.array([known[name] for name in wanted])[nearest]
-            numbers[alike] = np.tile(np.where(table[nearest] == first, matched, -1), times)
+            numbers[alike] = np.where(table[nearest] == found, matched, -1)
         return numbers
 
     def slots(self, numbers: np.ndarray, names: int, rows: int) -> tuple[Fields, np.ndarray]:
-        """The values, owned by slot `number * rows + row`, and which slots have an entry."""
+        """Sorts the values into a grid of names by records, whose cells are called slots.
+
+        Returns the values, each owned by slot `number * rows + row`, and which slots have an entry.
+        """
         known = np.flatnonzero(numbers >= 0)
-        winners = np.full(names * rows, -1)  # Of a name that is given twice, the later counts.
+        winners = np.full(names * rows, -1)  # If a name comes twice, the later entry counts.
         np.maximum.at(winners, numbers[known] * rows + self.rows[known], known)
         present = winners >= 0
         slots = np.flatnonzero(present)
@@ -129,7 +126,7 @@ def _packed_runs(found: Split, unpacked: int) -> Fields:
 
 
 def _last_of_one_kind(lists: Fields) -> Fields:
-    """A list adds to those of its kind before it, and replaces any of another."""
+    """Merges a Feature's lists as protobuf does: one of another kind replaces those before it."""
     new_owner = lists.owners[1:] != lists.owners[:-1]
     if new_owner.all():
         return lists

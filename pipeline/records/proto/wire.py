@@ -1,4 +1,7 @@
-"""Protobuf's wire format, read for thousands of messages in step."""
+"""Protobuf's wire format, read with NumPy for thousands of messages at once.
+
+Each round reads one more field of every message. A field's owner is the message that it is in.
+"""
 
 from __future__ import annotations
 
@@ -12,11 +15,12 @@ from pipeline.sources.text.utf8 import invalid_utf8_rows
 
 VARINT, FIXED64, DELIMITED, FIXED32 = 0, 1, 2, 5
 
-_MALFORMED = "the record is not a well-formed protobuf message"
-_IN_STEP = 48  # Fewer messages than this are quicker to read one by one.
-_FIXED_SIZES = np.array(
-    [0, 8, 0, BEYOND_END, BEYOND_END, 4, BEYOND_END, BEYOND_END]
-)  # By wire type.
+RAW_ADVICE = "to read other kinds of record as bytes, pass raw=True"
+
+_MALFORMED = f"the record is not a well-formed protobuf message of the type expected; {RAW_ADVICE}"
+_FEWEST_AT_ONCE = 48  # Fewer messages than this are quicker to read one by one.
+# The size of a value, by wire type. A type that is not valid makes its message overrun.
+_FIXED_SIZES = np.array([0, 8, 0, BEYOND_END, BEYOND_END, 4, BEYOND_END, BEYOND_END])
 
 
 def tag(number: int, wire_type: int = DELIMITED) -> int:
@@ -83,14 +87,14 @@ class Records:
         self.first_fault: tuple[int, str] | None = None
 
     def complain(self, rows: np.ndarray, cause: str) -> None:
-        """`cause` is true of the lowest of these rows."""
+        """Marks these rows as bad. `cause` need describe only the first of them."""
         if len(rows):
             self.bad[rows] = True
             if self.first_fault is None or rows.min() < self.first_fault[0]:
                 self.first_fault = int(rows.min()), cause
 
     def fields(self, messages: Fields, rows: np.ndarray | None = None) -> Split:
-        """The messages' fields, with their owners. Owner i lies in record `rows[i]`, or i."""
+        """Splits messages into fields. `rows` maps their owners to records, if those differ."""
         found, broken = _split(self.buffer, messages)
         self.malformed(broken if rows is None else rows[broken])
         return found
@@ -114,7 +118,7 @@ def _split(buffer: np.ndarray, messages: Fields) -> tuple[Split, np.ndarray]:
     """The fields of all the messages, and the owners of those that break off."""
     live = messages.where(messages.starts < messages.ends)
     rounds, broken = [], [live.owners[:0]]
-    while len(live.owners) >= _IN_STEP:
+    while len(live.owners) >= _FEWEST_AT_ONCE:
         found = Fields(live.owners, *_next_fields(buffer, live.starts))
         live = Fields(live.owners, live.tags, found.ends, live.ends)
         if (over := live.starts > live.ends).any():

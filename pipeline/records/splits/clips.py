@@ -35,7 +35,7 @@ class Clips(SeekableRecords):
     target_frames: int
     stride: int
     frame_shape: tuple[int, ...] = field(repr=False)
-    record_bytes: int = field(repr=False)  # A typical frame's.
+    record_bytes: int = field(repr=False)  # The size of a typical frame's record.
     reading: ReadingSpec = field(repr=False)
 
     @property
@@ -49,7 +49,7 @@ class Clips(SeekableRecords):
 
     @property
     def _frames_per_chunk(self) -> int:
-        # With as many frames as a clip, a chunk decodes at most as many again beyond its end.
+        # A chunk is at least one clip long, so reading beyond its end at most doubles the work.
         return min(max(self._length, 8), self._frames_per_block)
 
     @property

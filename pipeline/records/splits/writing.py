@@ -98,14 +98,16 @@ class SplitWriter:
         vocab_sizes: Mapping[str, int],
         whole_blocks: bool = False,
     ) -> Description:
-        """Deals examples to the shards, or else `whole_blocks`."""
+        """Writes to the shards in turn: one example each or, with `whole_blocks`, one block."""
         streams = self._streams(data)
         sizes = {key: whole(f"the vocabulary size of {key!r}", n) for key, n in vocab_sizes.items()}
         if not all(isinstance(each, str) for each in (*modalities, *modalities.values(), *sizes)):
             raise TypeError("modalities must map names to names, such as {'inputs': 'symbol'}")
         with staging(self._folder) as stage:
             for stream, bases in streams:
-                self._deal(blocks_of(stream), [stage / base for base in bases], whole_blocks)
+                self._write_in_turn(
+                    blocks_of(stream), [stage / base for base in bases], whole_blocks
+                )
             shards = self._shards.items()
             description = Description(
                 self._name,
@@ -131,19 +133,21 @@ class SplitWriter:
             check_data("write_splits", stream)
         return streams
 
-    def _deal(self, blocks: Iterable[ValueBlock], paths: list[Path], whole_blocks: bool) -> None:
-        dealt = 0
+    def _write_in_turn(
+        self, blocks: Iterable[ValueBlock], paths: list[Path], whole_blocks: bool
+    ) -> None:
+        done = 0
         with closing(framed_blocks(blocks, self._lists)) as encoded:
             for columns, records in encoded:
                 self._spec.see(columns)
                 turns = 1 if whole_blocks else len(records)
-                for turn, hand in enumerate(_hands(records, min(turns, len(paths)))):
-                    path = paths[(dealt + turn) % len(paths)]
+                for turn, share in enumerate(_shares(records, min(turns, len(paths)))):
+                    path = paths[(done + turn) % len(paths)]
                     # Opened anew each time: there may be more shards than a process may have open.
                     with path.open("ab") as stream:
-                        stream.write(hand.values.data)
-                    self._counts[path.name] += len(hand)
-                dealt += turns
+                        stream.write(share.values.data)
+                    self._counts[path.name] += len(share)
+                done += turns
         for path in paths:
             with path.open("ab") as stream:
                 sync(stream)
@@ -162,11 +166,11 @@ class SplitWriter:
             os.replace(stage / new, self._folder / new)
 
 
-def _hands(records: Bytes, count: int) -> list[Bytes]:
-    """Hand i is every `count`-th record from the i-th, in one buffer."""
-    hand = np.arange(len(records)) % count
-    dealt = records[np.argsort(hand, kind="stable")].copy()
-    return [dealt[a:b] for a, b in pairwise([0, *np.cumsum(np.bincount(hand)).tolist()])]
+def _shares(records: Bytes, count: int) -> list[Bytes]:
+    """Share i holds records i, i + `count`, i + 2 * `count` and so on."""
+    shares = np.arange(len(records)) % count
+    grouped = records[np.argsort(shares, kind="stable")].copy()
+    return [grouped[a:b] for a, b in pairwise([0, *np.cumsum(np.bincount(shares)).tolist()])]
 
 
 class _SpecOfWritten:
@@ -189,7 +193,7 @@ class _SpecOfWritten:
             dtype, shape = values.dtype, values.shape
             if values.is_sequence or 0 in shape:
                 self._sequences.add(name)
-            if not len(values.flat):  # It says nothing sure, so any other block overrules it.
+            if not len(values.flat):  # An empty column has no reliable dtype or shape.
                 self._forms.setdefault(name, (dtype, () if 0 in shape else shape))
                 continue
             if name in filled:

@@ -51,7 +51,7 @@ def is_header(data: bytes) -> bool:
 
 
 def find_borders(data: bytes, limit: int) -> np.ndarray:
-    """The borders of the leading records that are whole, within the limit and soundly headed."""
+    """The borders of the records before the first that is cut, too long or has a bad header."""
     borders = _search(data) if _suits_search(data) else None
     if borders is None:
         ends, sound = _headers_at(data, _walk(data, len(data)))
@@ -73,7 +73,7 @@ def _headers_at(data: bytes, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray
 
 
 def _walk(data: bytes, most: int) -> np.ndarray:
-    """Where the first lengths lead, unchecked."""
+    """The starts of the first `most` records, found by trusting each one's length."""
     starts, at, last, unpack = [], 0, len(data) - FRAME_BYTES, _HEADER.unpack_from
     for _ in range(most):
         if at > last:
@@ -92,7 +92,7 @@ def _suits_search(data: bytes) -> bool:
 
 
 def _search(data: bytes) -> np.ndarray | None:
-    """The borders without a step for each record: a header has four zeros, then its checksum."""
+    """Finds the borders with no Python loop, by the four zeros that end each record's length."""
     starts = _four_zeros(np.frombuffer(data, np.uint8)[4:-3])
     ends, sound = _headers_at(data, starts)
     # One checksum in 256 starts with a zero. One that starts with two is left to the walk.

@@ -1,6 +1,5 @@
 """Parquet files."""
 
-import re
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -15,12 +14,16 @@ from pipeline.engine.block import BLOCK_BYTES
 from pipeline.engine.facts import Kinds
 from pipeline.engine.stage import Request
 from pipeline.errors import DataError
-from pipeline.sources.arrow.columns import (
+from pipeline.sources.arrow.columns import joined_batches, piece_of
+from pipeline.sources.arrow.types import (
     chosen_names,
     column_kinds,
+    common_type,
+    field_at,
     import_arrow,
-    joined_batches,
-    piece_of,
+    is_decoded,
+    path_to,
+    plain_type,
 )
 from pipeline.sources.base import Joinable, Parser, Piece, SequentialSource
 from pipeline.sources.files.finding import File, Files, is_url
@@ -28,7 +31,8 @@ from pipeline.sources.files.finding import File, Files, is_url
 # Part of the order of a shuffle, and so of saved state.
 _PIECE_BYTES, _PIECE_ROWS = 1 << 20, 16_384
 _WHOLE_GROUP_BYTES = 4 << 20
-# Arrow's threads gain nothing on less. A shuffle holds so much for each of many open row groups.
+# This many pieces are decoded at once. Arrow's threads gain nothing on fewer, and more would cost
+# memory in a shuffle, which has many row groups open.
 _PIECES_DECODED = 4
 
 
@@ -76,37 +80,55 @@ class Parquet(SequentialSource):
         _ = self.kinds
 
     @cached_property
-    def _schema(self) -> Any:
-        with _opened(self.files[0]) as reader:
-            return reader.schema_arrow
+    def _opened_files(self) -> tuple[list[Any], list[Any]]:
+        """The footer of each file, and the different schemas among them."""
+        footers, schemas = [], []
+        for file in self.files:
+            with _opened(file) as reader:
+                footers.append(reader.metadata)
+                if (schema := reader.schema_arrow) not in schemas:
+                    schemas.append(schema)
+        return footers, schemas
+
+    @property
+    def _footers(self) -> list[Any]:
+        return self._opened_files[0]
+
+    @cached_property
+    def _fields(self) -> dict[str, list[Any]]:
+        """For each column, its field in each of the schemas that has it."""
+        schemas = self._opened_files[1]
+        return {
+            name: [field_at(each, path) for each in schemas if (path := path_to(each, name))]
+            for name in chosen_names(self.files[0].path, schemas, self.names, self.dtypes)
+        }
+
+    @cached_property
+    def _types(self) -> dict[str, Any]:
+        return {name: common_type(map(plain_type, own)) for name, own in self._fields.items()}
 
     @cached_property
     def kinds(self) -> Kinds:
-        names = chosen_names(self.files[0].path, self._schema.names, self.names, self.dtypes)
-        return column_kinds(self._schema, names, self.dtypes)
+        return column_kinds(self._types, self.dtypes)
+
+    def parameters(self) -> dict[str, Any]:
+        # These keys are there only for files that earlier releases read in another way.
+        added = {
+            "decoded": [name for name, own in self._fields.items() if any(map(is_decoded, own))],
+            "keeps_misfits": self.skip_bad and self._has_misfits,
+        }
+        return {key: value for key, value in added.items() if value} | super().parameters()
 
     @cached_property
-    def _footers(self) -> list[Any]:
-        footers = []
-        for file in self.files:
-            with _opened(file) as reader:
-                self._check_schema(file, reader.schema_arrow)
-                footers.append(reader.metadata)
-        return footers
-
-    def _check_schema(self, file: File, schema: Any) -> None:
-        def described(schema: Any) -> dict[str, str]:
-            # Writers differ in the width of offsets and in the name that they give to list items.
-            fields = (each for each in schema if self.names is None or each.name in self.names)
-            return {
-                each.name: re.sub(r"large_|(?<=list<)\w+: ", "", str(each.type)) for each in fields
-            }
-
-        if described(schema) != described(self._schema):
-            raise DataError(
-                f"{file.path}: it has the columns {described(schema)}, but {self.files[0].path}"
-                f" has {described(self._schema)}; pass columns= to read those that agree"
-            )
+    def _has_misfits(self) -> bool:
+        """Whether the first row group counts a null in a column that has no dtype given."""
+        typed = {name for name, kind in self.kinds.items() if kind != "object"} - set(self.dtypes)
+        groups = [self._footers[number].row_group(group) for number, group, _ in self._groups[:1]]
+        columns = (group.column(at) for group in groups for at in range(group.num_columns))
+        return any(
+            each.path_in_schema in typed and each.statistics and each.statistics.null_count
+            for each in columns
+        )
 
     @cached_property
     def _groups(self) -> list[tuple[int, int, int]]:
@@ -152,10 +174,8 @@ class Parquet(SequentialSource):
 
     def _batches(self, reader: Any, chunk: int, rows: int, threads: bool) -> Iterator[Any]:
         number, group, _ = self._groups[chunk]
-        names = list(self.kinds)
         with _complaints(f"{self.files[number].path}, row group {group}"):
-            for batch in reader.iter_batches(rows, [group], names, use_threads=threads):
-                yield batch.select(names)
+            yield from reader.iter_batches(rows, [group], list(self.kinds), use_threads=threads)
 
     def _whole_groups(self, number: int, chunks: list[int]) -> Piece:
         parts, error = [], None
@@ -180,7 +200,14 @@ class Parquet(SequentialSource):
         chunks, rows, sizes = np.array([(chunk, row, len(batch)) for batch, chunk, row in parts]).T
         keys = make_keys(np.repeat(chunks, sizes), span_indices(rows, sizes))
         batch = joined_batches([part[0] for part in parts])
-        return piece_of(batch, self.dtypes, keys, self.locate, self.skip_bad)
+        return piece_of(batch, self._types, self.dtypes, keys, self.locate, self.skip_bad)
+
+    @cached_property
+    def _file_numbers(self) -> np.ndarray:
+        return np.array([number for number, _, _ in self._groups], np.int64)
+
+    def file_of(self, chunks: Any) -> Any:
+        return self._file_numbers[chunks]
 
     def locate(self, key: np.ndarray) -> str:
         return f"{self.files[self._groups[key[CHUNK]][0]].path}, row {key[PLACE]}"

@@ -13,7 +13,8 @@ from pipeline.columns.table import PLACE
 from pipeline.engine.block import BLOCK_BYTES
 from pipeline.engine.facts import Kinds
 from pipeline.sources.arrays import ChunkedRows
-from pipeline.sources.arrow.columns import column_kinds, import_arrow, joined_batches, piece_of
+from pipeline.sources.arrow.columns import joined_batches, piece_of
+from pipeline.sources.arrow.types import column_kinds, import_arrow, is_decoded, plain_type
 from pipeline.sources.base import Piece
 
 
@@ -40,9 +41,13 @@ class ArrowTable(ChunkedRows):
         batches = [batch for batch in self._table.to_batches() if len(batch)]
         return batches, offsets_of(np.array([len(batch) for batch in batches], np.int64))
 
+    @cached_property
+    def _types(self) -> dict[str, Any]:
+        return {field.name: plain_type(field) for field in self._table.schema}
+
     @property
     def kinds(self) -> Kinds:
-        return column_kinds(self._table.schema, tuple(self.columns), self.dtypes)
+        return column_kinds(self._types, self.dtypes)
 
     @property
     def num_rows(self) -> int:
@@ -67,7 +72,14 @@ class ArrowTable(ChunkedRows):
         return max(1, 2 * BLOCK_BYTES // (self.chunk_rows * (self._row_bytes + 32)))
 
     def parameters(self) -> dict[str, Any]:
-        return {
+        # These keys are there only for tables that earlier releases read in another way.
+        nulls = [name for name, column in self.columns.items() if column.null_count]
+        typed = [name for name in nulls if self.kinds[name] != "object" and name not in self.dtypes]
+        added = {
+            "decoded": [field.name for field in self._table.schema if is_decoded(field)],
+            "keeps_misfits": self.skip_bad and bool(typed),
+        }
+        return {key: value for key, value in added.items() if value} | {
             "columns": {name: str(column.type) for name, column in self.columns.items()},
             "dtypes": dict(self.dtypes),
             "skip_bad": self.skip_bad,
@@ -78,7 +90,7 @@ class ArrowTable(ChunkedRows):
     def read(self, chunks: np.ndarray) -> Piece:
         rows, keys = self.rows_and_keys(chunks)
         batch = self._take(rows if self.rows is None else self.rows[rows])
-        return piece_of(batch, self.dtypes, keys, self.locate, self.skip_bad)
+        return piece_of(batch, self._types, self.dtypes, keys, self.locate, self.skip_bad)
 
     def _take(self, rows: np.ndarray) -> Any:
         """`Table.take` would first join all of the table's batches."""

@@ -1,1 +1,1 @@
-"""JSON lines."""
+"""JSON lines, and JSON documents that hold an array of records."""

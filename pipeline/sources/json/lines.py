@@ -2,155 +2,184 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
+from msgspec import DecodeError, Raw, defstruct
+from msgspec.json import Decoder
 
 from pipeline.columns import Bytes, Text
+from pipeline.columns.misfits import MISFITS, add_misfits, no_misfits
 from pipeline.columns.table import Columns, Index
 from pipeline.columns.values import Column
 from pipeline.engine.block import Counts
 from pipeline.engine.facts import Kinds
+from pipeline.engine.fields import ADDED, SETTING
 from pipeline.sources.bad_records import BadRows, shown
-from pipeline.sources.json.flat import flat_columns
-from pipeline.sources.json.types import ColumnType, lenient_record
-from pipeline.sources.json.values import column_of, misfit_rows, stays_json
-from pipeline.sources.text.line_blocks import LF, lines_of
+from pipeline.sources.json.types import (
+    OBJECT,
+    OPTIONAL_TEXT,
+    ColumnType,
+    Record,
+    lenient_record,
+    values_at,
+)
+from pipeline.sources.json.values import column_of, integer_lists
+from pipeline.sources.text.line_blocks import lines_of
 from pipeline.sources.text.line_format import LineFormat, Records
 
 _OPEN, _CLOSE = b"{}"
+_REFUSALS = (DecodeError, RecursionError, UnicodeDecodeError)
+_Decode = Callable[[Any], list[Any]]
 
 
 @dataclass(frozen=True, repr=False)
 class JsonLines(LineFormat):
     name = "read_jsonl"
     types: Mapping[str, ColumnType]
-    all_keys: bool  # The user named no columns, so a further key would be lost.
+    all_keys: bool  # The user named no columns, so keys that come late are wanted too.
+    # The columns named in `dtypes`. In those, a value that does not fit is a bad record.
+    given: tuple[str, ...] = field(default=(), metadata=SETTING)
+    # Where bad records are skipped, these tell apart recipes that `types` does not: the columns
+    # whose given dtype is the one inferred, and whether the first records have misfits to keep.
+    skips_by: tuple[str, ...] = field(default=(), metadata=ADDED)
+    keeps_misfits: bool = field(default=False, metadata=ADDED)
+    is_rewritten: bool = field(default=False, metadata=SETTING)  # See `documents.py`.
 
     def __repr__(self) -> str:
         return repr(list(self.types))
 
     def identity(self) -> dict[str, Any]:
-        return {"types": list(self.types.items()), "all_keys": self.all_keys}
+        types = [(name, OBJECT if t == OPTIONAL_TEXT else t) for name, t in self.types.items()]
+        added = {"keeps_misfits": True} if self.keeps_misfits else {}
+        return {"types": types, "all_keys": self.all_keys, **added}
 
     @property
     def kinds(self) -> Kinds | None:
         return {name: each.kind for name, each in self.types.items()} or None
 
     def records(self, buffer: np.ndarray) -> Records:
-        controls = np.flatnonzero(buffer < 0x20)
-        lines = lines_of(buffer, controls[buffer.take(controls) == LF])
-        return Records(lines, partial(self._parse, lines, len(buffer) - len(controls)))
+        lines = lines_of(buffer)
+        return Records(lines, partial(self._parse, lines), checks_encoding=True)
 
-    def _parse(
-        self, every_line: Text, printable_bytes: int, chosen: Index, keys: np.ndarray
-    ) -> tuple[Columns, Counts]:
-        lines, columns = every_line[chosen], None
+    def _parse(self, every_line: Text, chosen: Index, keys: np.ndarray) -> tuple[Columns, Counts]:
+        lines = every_line[chosen]
         rows = np.flatnonzero(lines.lengths)
-        is_flat = all(each.kind in ("text", "fixed") for each in self.types.values())
-        # No row is left out, and the only control characters are line ends.
-        if is_flat and len(lines) == len(every_line) and lines.lengths.sum() == printable_bytes:
-            dtypes = {name: each.dtype for name, each in self.types.items()}
-            columns = flat_columns(lines[rows], dtypes, self.all_keys)
-        if columns is None:
-            if len(odd := np.flatnonzero(lines.buffer.take(lines.starts[rows]) != _OPEN)):
-                blank = [line.isspace() for line in Bytes.tolist(lines[rows[odd]])]
-                rows = np.delete(rows, odd[blank])
-            try:
-                columns = self._columns(lines[rows])
-            except BadRows as bad:
-                bad.rows = rows[bad.rows]
-                raise
-        return Columns(columns, keys[rows]), {"filtered/blank_line": len(lines) - len(rows)}
+        last_bytes = lines.buffer.take((lines.starts + lines.lengths - 1)[rows])
+        if len(odd := np.flatnonzero(last_bytes != _CLOSE)):
+            blank = [line.isspace() for line in Bytes.tolist(lines[rows[odd]])]
+            rows = np.delete(rows, odd[blank])
+        try:
+            table = Columns(self._columns(lines[rows]), keys[rows])
+        except BadRows as bad:
+            bad.rows = rows[bad.rows]
+            raise
+        return table, {"filtered/blank_line": 0 if self.is_rewritten else len(lines) - len(rows)}
 
     def _columns(self, lines: Text) -> dict[str, Column]:
-        records, columns = self._decoded(lines), {}
+        decode = _struct_decoder(tuple(self.types.items()), self.all_keys)
+        if decode is None or (structs := self._decoded_at_once(lines, decode)) is None:
+            return self.columns_of(self._dicts(lines))
+        values: dict[str, Any] = {}
         for place, (name, wanted) in enumerate(self.types.items()):
-            values = list(map(attrgetter(f"_{place}"), records))
-            if (column := column_of(values, wanted)) is None:
-                bad = misfit_rows(values, wanted)
-                raise BadRows(bad, _misfit(name, lines[bad[0]], wanted))
-            columns[name] = column
-        return columns
+            values[name] = list(map(attrgetter(f"_{place}"), structs))
+            if _holds_ids(wanted):
+                values[name] = integer_lists(values[name], np.dtype(wanted.dtype))
+                if values[name] is None:
+                    return self.columns_of(self._dicts(lines))
+        return self._typed(values, no_misfits(len(lines)))
 
-    def _decoded(self, lines: Text) -> list[Any]:
-        """A struct for each line, with the values that `column_of` takes."""
-        from msgspec import DecodeError
+    def columns_of(self, records: list[Record]) -> dict[str, Column]:
+        """The general way, which also serves nested keys and keys that come late."""
+        misfits, known = no_misfits(len(records)), self.types.keys()
+        for row, record in enumerate(records if self.all_keys else ()):
+            if not record.keys() <= known:
+                misfits[row] = {key: value for key, value in record.items() if key not in known}
+        return self._typed({name: values_at(records, name) for name in known}, misfits)
 
-        struct, decode = _decoder(tuple(self.types.items()), self.all_keys)
+    def _typed(self, values: Mapping[str, Any], misfits: np.ndarray) -> dict[str, Column]:
+        """`values` has a list for each name, or a column that is finished."""
+        columns = dict(values)
+        for name, own in values.items():
+            if isinstance(own, list):
+                columns[name], bad = column_of(own, self.types[name], name in self.given)
+                if len(bad) and name in self.given:
+                    raise BadRows(bad, _cause_of_misfit(name, own[bad[0]], self.types[name]))
+                add_misfits(misfits, bad, [{name: own[row]} for row in bad.tolist()])
+        return {**columns, MISFITS: misfits} if np.count_nonzero(misfits) else columns
+
+    def _decoded_at_once(self, lines: Text, decode: _Decode) -> list[Any] | None:
         buffer, starts, lengths = lines.buffer, lines.starts, lines.lengths
-        # The decoder pays no heed to line ends, but inside a record no "{" can follow a "}".
-        if (buffer.take(starts) == _OPEN).all() and (buffer[starts + lengths - 1] == _CLOSE).all():
-            with suppress(DecodeError, RecursionError):
+        # The decoder pays no heed to line ends, so a record could run over one. That cannot happen
+        # if each line is in braces, since inside a record no "{" can follow a "}".
+        in_braces = (buffer.take(starts) == _OPEN) & (buffer.take(starts + lengths - 1) == _CLOSE)
+        if self.is_rewritten or in_braces.all():
+            with suppress(*_REFUSALS):
                 records = decode(Bytes.from_spans(buffer, starts, lengths + 1).values.data)
                 if len(records) == len(lines):
                     return records
+        return None
+
+    def _dicts(self, lines: Text) -> list[Record]:
+        decode = _dict_decoder(None if self.all_keys else tuple(self.types))
+        if (records := self._decoded_at_once(lines, decode)) is not None:
+            return records
         records, faults = [], {}
         for row, line in enumerate(Bytes.tolist(lines)):
+            found = []
+            with suppress(*_REFUSALS):
+                found = decode(line)
             try:
-                found = []
-                with suppress(DecodeError, RecursionError):
-                    found = decode(line)
-                records.append(found[0] if len(found) == 1 else struct(*self._values(line)))
-            except (ValueError, RecursionError) as error:
+                records.append(found[0] if len(found) == 1 else lenient_record(line))
+            except ValueError as error:
                 faults[row] = str(error)
         if faults:
-            raise BadRows(list(faults), next(iter(faults.values())))
+            # In a document, one stray quote or bracket may have swallowed many records.
+            bad, is_sound = list(faults), [f.endswith("not a JSON object") for f in faults.values()]
+            if self.is_rewritten and not all(is_sound):
+                bad = bad[: is_sound.index(False)] or bad[:1]
+            raise BadRows(bad, faults[bad[0]], skippable=not self.is_rewritten or is_sound[0])
         return records
 
-    def _values(self, line: bytes) -> list[Any]:
-        """A struct's values for a line that msgspec refuses, or else a `ValueError` with why."""
-        record = lenient_record(line)
-        if self.all_keys and (new := [key for key in record if key not in self.types]):
-            raise ValueError(
-                f"the record has {shown(new)}, and the first records have not. Pass columns= with"
-                " the keys to read"
-            )
-        return [
-            json.dumps(record.get(name)).encode() if stays_json(wanted) else record.get(name)
-            for name, wanted in self.types.items()
-        ]
+
+def _holds_ids(wanted: ColumnType) -> bool:
+    return wanted.kind == "sequence" and np.dtype(wanted.dtype).kind in "iu"
 
 
 @lru_cache
-def _decoder(
-    types: tuple[tuple[str, ColumnType], ...], all_keys: bool
-) -> tuple[Any, Callable[[Any], list[Any]]]:
-    """A struct with a field for each column, and what decodes records into a list of them."""
-    from msgspec import Raw, defstruct
-    from msgspec.json import Decoder
-
+def _struct_decoder(types: tuple[tuple[str, ColumnType], ...], all_keys: bool) -> _Decode | None:
+    """Decodes records to structs, which is quicker than to dicts. Lists of ids stay JSON."""
     fields: list[Any] = [
-        (f"_{place}", Raw, Raw(b"null")) if stays_json(wanted) else (f"_{place}", Any, None)
+        (f"_{place}", Raw, Raw(b"null")) if _holds_ids(wanted) else (f"_{place}", Any, None)
         for place, (_, wanted) in enumerate(types)
     ]
-    keys = {field[0]: name for field, (name, _) in zip(fields, types, strict=True)}
-    try:
-        struct = defstruct("Record", fields, rename=keys, forbid_unknown_fields=all_keys, gc=False)
-    except ValueError:  # It cannot match a key that needs an escape.
-        return defstruct("Record", fields), lambda data: []
-    return struct, Decoder(struct).decode_lines
+    keys = {f"_{place}": name for place, (name, _) in enumerate(types)}
+    if not any("." in name for name in keys.values()):
+        with suppress(ValueError):  # msgspec cannot match a key that needs an escape.
+            struct = defstruct("R", fields, rename=keys, forbid_unknown_fields=all_keys, gc=False)
+            return Decoder(struct).decode_lines
+    return None
 
 
-def _misfit(name: str, line: str, wanted: ColumnType) -> str:
-    try:
-        record = lenient_record(line.encode())
-    except ValueError as error:
-        return str(error)
-    keep = f"Pass dtypes={{{name!r}: object}} to take any value or None"
-    if name not in record:
-        keep += ", or leave the key out with columns="
-        return f"the record has no {name!r}, only {shown(list(record))}. {keep}"
-    value = record[name]
+@lru_cache
+def _dict_decoder(names: tuple[str, ...] | None) -> _Decode:
+    """Decodes records to dicts, passing over the keys that `names` do not lead to."""
+    if names is None:
+        return Decoder(dict).decode_lines
+    keys = {key: Any for name in names for key in (name, name.partition(".")[0])}
+    return Decoder(TypedDict("Record", keys, total=False)).decode_lines  # type: ignore[operator]
+
+
+def _cause_of_misfit(name: str, value: Any, wanted: ColumnType) -> str:
     if isinstance(value, str) and wanted.kind == "text":
         return f"{name!r} holds half of a surrogate pair, which is not text"
-    if type(value) is float and wanted.kind == "fixed" and np.dtype(wanted.dtype).kind in "iu":
-        keep = f"Pass dtypes={{{name!r}: float}} if the column has fractions"
     what = {"text": "text", "sequence": f"a list of {wanted.dtype}"}.get(wanted.kind, wanted.dtype)
-    return f"{name!r} is {'null' if value is None else shown(value)}, not {what}. {keep}"
+    return (
+        f"{name!r} is {'null or missing' if value is None else shown(value)}, not {what} as dtypes="
+        f" asks. Pass dtypes={{{name!r}: object}} to take any value, or bad_records='skip'"
+    )

@@ -1,17 +1,26 @@
-"""The types of the columns of JSON lines, which the first records settle."""
+"""The types of the columns of JSON records.
+
+The first records settle them once, so that no block decides its own.
+"""
 
 import json
+import warnings
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 from pipeline.columns.values import Kind
 from pipeline.errors import DataError
 from pipeline.sources.bad_records import shown
-from pipeline.sources.text.line_blocks import CR_ONLY
+from pipeline.sources.text.line_blocks import CR_ONLY, ENCODING_ADVICE, HEAD_LINES
+
+Record = dict[str, Any]
 
 _SAMPLE_RECORDS, _SAMPLE_BYTES = 256, 256 << 10
+_SEARCHED_BYTES = 4 << 20  # How far to look on for a key that has no value in the sample.
+_ABSENT = object()
 
 
 class ColumnType(NamedTuple):
@@ -19,70 +28,126 @@ class ColumnType(NamedTuple):
     dtype: str  # "str", "object", or that of the numbers.
 
 
-def lenient_record(line: bytes) -> dict[str, Any]:
+TEXT, OBJECT = ColumnType("text", "str"), ColumnType("object", "object")
+# Text that is often null is read as Python objects, and `tokenize` converts it if it needs to.
+OPTIONAL_TEXT = ColumnType("text", "object")
+
+
+def lenient_record(line: bytes) -> Record:
     """Takes what Python's `json` writes beyond the standard, such as NaN. Raises `ValueError`."""
-    text = line.decode()
     try:
-        record = json.loads(text)
+        record = json.loads(text := line.decode().strip(" \t\r\n"))
+    except UnicodeDecodeError:
+        raise ValueError(f"the line is not valid UTF-8; {ENCODING_ADVICE}") from None
     except RecursionError:
         raise ValueError("the JSON is nested too deeply") from None
     except json.JSONDecodeError as error:
         problem = f"not JSON: {error.msg.removesuffix(' at')} at character {error.pos + 1}"
-        if "}\r" in text:
+        if error.msg == "Extra data" and "}\r{" in text:
             raise ValueError(CR_ONLY) from None
     else:
         if isinstance(record, dict):
             return record
         problem = "not a JSON object"
-    if text.lstrip().startswith("[") or text.strip() == "{":
-        problem += ". If the file is one JSON document, write it again with one object a line"
+    if text.startswith("[") and problem != "not a JSON object":
+        problem += ". If this file is one JSON array, list it first, or read it on its own"
+    elif text.endswith("["):
+        problem += ". If the records are an array under one key, pass that key as field="
     raise ValueError(f"{shown(text)} is {problem}")
 
 
-def sample_records(lines: Iterator[bytes]) -> list[dict[str, Any]]:
-    """The sound records among a file's first lines. The reader reports the others in their turn."""
-    records: list[dict[str, Any]] = []
-    size = 0
-    with suppress(DataError):
-        for line in lines:
-            with suppress(ValueError):
-                records.append(lenient_record(line))
-                size += len(line)
-            if len(records) >= _SAMPLE_RECORDS or size >= _SAMPLE_BYTES:
-                break
-    return records
+def values_at(records: list[Record], name: str, default: Any = None) -> list[Any]:
+    """Each record's value for a key, or else for a path of keys such as "translation.en"."""
+    if "." not in name:
+        return [record.get(name, default) for record in records]
+    values: list[Any] = records
+    for key in name.split("."):
+        values = [value.get(key, default) if type(value) is dict else default for value in values]
+    return list(map(dict.get, records, repeat(name), values))
 
 
-def column_types(
-    sample: list[dict[str, Any]], names: Sequence[str] | None, dtypes: Mapping[str, str]
-) -> dict[str, ColumnType]:
-    """Types are settled once, from the first records, so that no block decides its own."""
-    types = {}
-    for name in names or dict.fromkeys(chain(*sample)):
-        values = [value for record in sample if (value := record.get(name)) is not None]
-        dtype = dtypes.get(name)
+class Sample:
+    """The sound records among the first lines. The reader reports the others in their turn."""
+
+    def __init__(self, lines: Iterator[bytes], names: Sequence[str] | None) -> None:
+        self._lines, self.are_chosen, self._is_whole = lines, names is not None, False
+        self.records = self._read(_SAMPLE_RECORDS, _SAMPLE_BYTES)
+        self.names = list(names or dict.fromkeys(chain(*self.records)))
+        is_settled = all(_values(self.records, name) for name in self.names)
+        further = HEAD_LINES - _SAMPLE_RECORDS
+        self._searched = self.records + ([] if is_settled else self._read(further, _SEARCHED_BYTES))
+
+    def _read(self, most_records: int, most_bytes: int) -> list[Record]:
+        records: list[Record] = []
+        size = 0
+        with suppress(DataError):
+            for line in self._lines:
+                with suppress(ValueError):
+                    records.append(lenient_record(line))
+                    size += len(line)
+                if len(records) >= most_records or size >= most_bytes:
+                    return records
+            self._is_whole = True
+        return records
+
+    def check_names(self, path: str, dtypes: Mapping[str, str]) -> None:
+        """Keeps a misspelt name from quietly giving a column of None."""
+        unseen = [
+            name
+            for name in self.names
+            if name not in dtypes and not _count_with(self._searched, name)
+        ]
+        if not (unseen and self.records):
+            return
+        message = (
+            f"{path}: the first {len(self._searched)} records have no {unseen[0]!r}, only"
+            f" {shown(list(dict.fromkeys(chain(*self._searched))))}. If the name is right, pass"
+            f" dtypes={{{unseen[0]!r}: object}}"
+        )
+        if self._is_whole or unseen == self.names:
+            raise DataError(message)
+        warnings.warn(message, stacklevel=5)
+
+    def type_of(self, name: str, dtype: str | None = None) -> ColumnType:
+        """`dtype` is the one that the user has given, if any."""
+        first = _values(self.records, name)
+        values = first or _values(self._searched, name)
         if dtype in ("str", "object"):
-            types[name] = ColumnType("text" if dtype == "str" else "object", dtype)
-        elif dtype:
-            is_list = bool(values) and isinstance(values[0], list)
-            types[name] = ColumnType("sequence" if is_list else "fixed", dtype)
-        elif names is None and (sample[0].get(name) is None or 2 * len(values) < len(sample)):
-            types[name] = ColumnType("object", "object")  # An optional field.
-        else:
-            types[name] = _type_of(values) if values else ColumnType("text", "str")
-    return types
+            return TEXT if dtype == "str" else OBJECT
+        if dtype:
+            is_list = any(isinstance(value, list) for value in values)
+            return ColumnType("sequence" if is_list else "fixed", dtype)
+        if self.are_chosen:
+            return _type_of(values) if values else TEXT
+        count = len(self.records)
+        if self.records[0].get(name) is not None and 2 * len(first) >= count:
+            return _type_of(values)
+        is_usual = 2 * _count_with(self.records, name) >= count
+        return OPTIONAL_TEXT if is_usual and values and _type_of(values) == TEXT else OBJECT
+
+
+def _values(records: list[Record], name: str) -> list[Any]:
+    return [value for value in values_at(records, name) if value is not None]
+
+
+def _count_with(records: list[Record], name: str) -> int:
+    return sum(value is not _ABSENT for value in values_at(records, name, _ABSENT))
 
 
 def _type_of(values: list[Any]) -> ColumnType:
-    first, kind = type(values[0]), "fixed"
-    types = set(map(type, values))
-    if first is str:
-        return ColumnType("text", "str")
-    if first is list:
-        items = chain.from_iterable(value for value in values if isinstance(value, list))
+    """The type that most of the values have. Text wins a tie."""
+    counts = Counter(int if type(value) is float else type(value) for value in values)
+    usual = max(counts, key=lambda each: (counts[each], each is str))
+    if dict in (usual, type(values[0])):
+        return OBJECT
+    if usual is str and type(values[0]) is not list:
+        return TEXT
+    types, kind = set(map(type, values)), "fixed"
+    if list in (usual, type(values[0])):
+        items = chain.from_iterable(value for value in values if type(value) is list)
         types, kind = set(map(type, items)), "sequence"
-        first = next(iter(types)) if types == {bool} or (types and types <= {int, float}) else list
-    if first not in (bool, int, float):
-        return ColumnType("object", "object")
-    dtype = "bool" if first is bool else "float64" if float in types else "int64"
+        if not (types == {bool} or (types and types <= {int, float})):
+            return OBJECT
+        usual = next(iter(types))
+    dtype = "bool" if usual is bool else "float64" if float in types else "int64"
     return ColumnType(kind, dtype)  # type: ignore[arg-type]

@@ -17,15 +17,17 @@ from pipeline.engine.facts import Kinds
 from pipeline.sources.bad_records import BadRows, shown
 from pipeline.sources.tables.fields import QUOTE, SPACE, Dialect, Marks, unescaped
 from pipeline.sources.tables.head import (
+    QUOTED,
     SEPARATORS,
     Head,
     TableOptions,
+    looks_quoted,
     starts_with_plain_records,
     wrong_separator,
 )
 from pipeline.sources.tables.layout import Layout, layout_with
 from pipeline.sources.tables.numbers import parse_numbers
-from pipeline.sources.text.line_blocks import CR_ONLY, end_of_lines, lines_of
+from pipeline.sources.text.line_blocks import CR, CR_ONLY, end_of_lines, lines_of
 from pipeline.sources.text.line_format import LineFormat, Records
 
 
@@ -77,6 +79,8 @@ class Delimited(LineFormat):
     def records(self, buffer: np.ndarray) -> Records:
         marks = self._dialect.scan(buffer)
         lines, numbers = lines_of(buffer, marks.ends.take(marks.last_fields)), None
+        # On Windows, Python's csv.writer ends lines with CR CR LF unless it is given newline="".
+        lines.lengths -= (buffer.take(lines.starts + lines.lengths - 1) == CR) & (lines.lengths > 0)
         if len(marks.quoted_breaks):
             numbers = np.arange(len(lines)) + np.searchsorted(marks.quoted_breaks, lines.starts)
         return Records(lines, partial(self._parse, lines, marks), numbers)
@@ -96,6 +100,8 @@ class Delimited(LineFormat):
         try:
             self._check_widths(lines, marks.ends, first, widths)
             fields = self._fields(lines, marks, first)
+            if self.layout.may_be_quoted:
+                _check_is_not_quoted(fields)
             columns: dict[str, Column] = dict(fields)
             for name, dtype in self.dtypes.items():
                 columns[name] = parse_numbers(name, fields[name], np.dtype(dtype))
@@ -116,7 +122,7 @@ class Delimited(LineFormat):
         self, lines: Text, ends: np.ndarray, first: np.ndarray, widths: np.ndarray
     ) -> None:
         layout = self.layout
-        wrong = widths < layout.used
+        wrong = widths <= max(layout.places, default=-1)  # A row may end after the chosen columns.
         if not self.options.extra_fields:
             wrong |= widths > layout.width
             if len(rows := np.flatnonzero((widths > layout.used) & ~wrong)):
@@ -142,10 +148,12 @@ class Delimited(LineFormat):
             advice = f"Perhaps {CR_ONLY}"
         elif width == 1 and others and not quoted and line.count('"') % 2 == 0:
             advice = f"Note that {wrong_separator(layout.separator, others[0])}"
-        elif not quoted and (line.startswith('"') or f'{layout.separator}"' in line):
+        elif not quoted and ('"' in (line[:1], line[-1:]) or f'{layout.separator}"' in line):
             advice = "If its fields are quoted, pass quoted=True"
         elif width > layout.used:
             advice = "If the first fields are the columns, pass extra_fields=True"
+        elif layout.has_header:
+            advice = "If only some columns are in every row, choose those with columns="
         else:
             advice = "If it is a title at the top of the file, pass skip_lines="
         fields = f"{width} {kind}-separated field{'s' * (width != 1)}"
@@ -169,6 +177,18 @@ class Delimited(LineFormat):
                 starts, stops = starts - shifts.take(index), stops - shifts[1:].take(index)
             fields[name] = Text.from_spans(text, starts, stops - starts)
         return fields
+
+
+def _check_is_not_quoted(fields: Mapping[str, Text]) -> None:
+    """Raises for the first field that is written as spreadsheets write one with a quote in it."""
+    found = [
+        (row, text)
+        for column in fields.values()
+        for row in np.flatnonzero(column.buffer.take(column.starts) == QUOTE)
+        if '""' in (text := column[row])[1:-1] and QUOTED.fullmatch(text)
+    ]
+    if found:
+        raise BadRows(int(min(found)[0]), looks_quoted(min(found)[1]), skippable=False)
 
 
 def _check_quotes(lines: Text, closed_early: np.ndarray) -> None:

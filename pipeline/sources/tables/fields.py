@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 
 from pipeline.columns.spans import offsets_of
-from pipeline.sources.text.gaps import GAP, closed, runs_of
 from pipeline.sources.text.line_blocks import CR, LF
 
 QUOTE, SPACE = b'" '
@@ -71,7 +70,7 @@ class Dialect(NamedTuple):
 
     def _is_text(self, buffer: np.ndarray, quotes: np.ndarray) -> np.ndarray:
         """Which quotes stand in a field that is not quoted."""
-        starts, lengths = runs_of(quotes)
+        starts, lengths = _runs_of(quotes)
         opens, odd = self._starts_field(buffer, starts), (lengths & 1).astype(bool)
         # A run of even length changes nothing. An odd one after a separator opens a field or closes
         # the open one. After any other odd run, be it text or a closing quote, none is open.
@@ -82,7 +81,8 @@ class Dialect(NamedTuple):
     def _closed_early(self, buffer: np.ndarray, closing: np.ndarray) -> np.ndarray:
         after = buffer.take(closing + 1)
         odd = closing[(after != self.separator) & (after != LF) & (after != QUOTE)]
-        return odd[(buffer.take(odd + 1) != CR) | (buffer.take(odd + 2, mode="clip") != LF)]
+        first, second, third = (buffer.take(odd + step, mode="clip") for step in (1, 2, 3))
+        return odd[(first != CR) | ((second != LF) & ((second != CR) | (third != LF)))]
 
     def end_of_records(self, data: bytearray) -> int:
         """The size of the whole records that `data` starts with."""
@@ -106,9 +106,12 @@ def unescaped(buffer: np.ndarray, marks: Marks) -> tuple[np.ndarray, np.ndarray]
     """The buffer with one quote for each pair, and how far that moves each border of fields."""
     fields = np.searchsorted(marks.ends, marks.escapes)
     shifts = offsets_of(np.bincount(fields, minlength=len(marks.ends)))
-    marked = bytearray(buffer.data)
-    np.frombuffer(marked, np.uint8)[marks.escapes] = GAP
-    text = closed(marked, len(marks.escapes))
-    if len(text) + len(marks.escapes) < len(buffer):  # A bad record has that byte too.
-        text = np.delete(buffer, marks.escapes)
-    return text, shifts
+    return np.delete(buffer, marks.escapes), shifts
+
+
+def _runs_of(places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The starts and lengths of the runs of consecutive numbers in sorted `places`."""
+    is_border = np.ones(len(places) + 1, bool)
+    is_border[1:-1] = places[1:] - places[:-1] != 1
+    borders = np.flatnonzero(is_border)
+    return places[borders[:-1]], borders[1:] - borders[:-1]

@@ -16,10 +16,21 @@ from pipeline.sources.text.line_blocks import HEAD_LINES, first_lines
 SEPARATORS = ",;\t|"
 
 _HEAD_ROWS, _HEAD_BYTES = 100, 32 << 10
-_ENOUGH_QUOTED = 3  # Fields that show quoting. Natural text has one now and then.
-_LONE_CR = "\udc0d"  # No decoded text holds it.
+_ENOUGH_QUOTED = 3  # Natural text has a field that looks quoted now and then.
+_LONE_CR = "\udc0d"  # Stands in for a CR inside a line. No decoded text holds it.
 _EXCEL_HINT = re.compile(r'"?sep=([!#-~\t])"?\s*')
-_QUOTED = re.compile(r'"[^"]*(?:""[^"]*)*"')
+QUOTED = re.compile(r'"[^"]*(?:""[^"]*)*"')
+# Words that name columns far more often than they are a whole field of a record.
+USUAL_NAMES = frozenset(
+    "abstract answer article audio author body caption category class client column comment"  # noqa: SIM905
+    " completion content context date description document duration file filename genre hypothesis"
+    " id idx index input instruction item key label labels lang language message name output"
+    " passage path premise price prompt query question rating response review score sentence"
+    " sentiment source speaker split src summary tag target text tgt timestamp title topic"
+    " transcript transcription translation trg tweet type url value word"
+    " ar cs de deu en eng es fr fra hi it ja ko nl pt ro ru zh"
+    " arabic chinese english french german hindi japanese russian spanish".split()
+)
 
 
 class TableOptions(NamedTuple):
@@ -59,7 +70,7 @@ class Head:
         )
 
     def _split_at_likeliest(self) -> tuple[str, list[Row]]:
-        """At commas, unless the header has none, and another separator splits every row alike."""
+        """Splits at the separator that gives every row equally many fields, or else at commas."""
         first = next((text for text in self._texts if text.replace('"', "").strip()), "")
         # A quoted name may run on to the next line, and a separator follow it there.
         found = [each for each in SEPARATORS if each in first or first.count('"') % 2]
@@ -74,7 +85,7 @@ class Head:
                     " the one between the fields as separator=",
                 )
             return named[0], splits[named[0]]
-        if chosen := "," if "," in splits else next(iter(even), None):
+        if chosen := next(iter(even), "," if "," in splits else None):
             return chosen, splits[chosen]
         # Under a title, the header is not the first row. Finding it makes for a better message.
         for separator in SEPARATORS if self.options.columns else "":
@@ -96,10 +107,10 @@ class Head:
         """Each record's fields, and the lines so far. The parser reports what cannot be split."""
         if not self.options.quoted:
             for count, text in enumerate(self._texts, 1):
-                yield text.removesuffix("\n").removesuffix("\r").split(separator), count
+                yield _without_line_end(text).split(separator), count
             return
         # The reader would end a line at a lone CR.
-        texts = (text[:-2].replace("\r", _LONE_CR) + text[-2:] for text in self._texts)
+        texts = (_without_line_end(text).replace("\r", _LONE_CR) + "\n" for text in self._texts)
         reader = csv.reader(texts, delimiter=separator, skipinitialspace=separator != " ")
         try:
             for fields in reader:
@@ -127,27 +138,30 @@ class Head:
         if not self.rows or self.options.header is False:
             return False
         row = self.rows[0]
-        in_quotes = any(row.fields) and all(map(_QUOTED.fullmatch, filter(None, row.fields)))
+        in_quotes = any(row.fields) and all(map(QUOTED.fullmatch, filter(None, row.fields)))
         bare = row._replace(fields=[field[1:-1] for field in row.fields]) if in_quotes else row
         is_header = self.options.columns is None or self.options.header or self.is_header(bare)
         return bool(is_header and (in_quotes or self._quoted_field(1)))
 
     def _quoted_field(self, least: int) -> str | None:
-        """Natural text is full of quotes, but not only of those that a spreadsheet would write."""
+        """The first quoted field, if every quote is as a spreadsheet would write it, and either
+        every field is quoted or `least` of them have doubled quotes."""
         fields = [field for row in self.rows for field in row.fields if field]
         quoted = [field for field in fields if '"' in field]
         escaped = sum(bool(re.search(r'\w""|""\w', field)) for field in quoted) >= least
         everywhere = len(quoted) == len(fields) > 2 and len(self.rows[0].fields) > 1
-        shows = (escaped or everywhere) and all(map(_QUOTED.fullmatch, quoted))
+        shows = (escaped or everywhere) and all(map(QUOTED.fullmatch, quoted))
         return quoted[0] if shows else None
+
+    def has_quotes_as_text(self) -> bool:
+        """Whether some field has a quote that no spreadsheet would have written in that way."""
+        fields = (field for row in self.rows for field in row.fields)
+        return any('"' in field and not QUOTED.fullmatch(field) for field in fields)
 
     def check_is_not_quoted(self) -> None:
         if field := self._quoted_field(_ENOUGH_QUOTED):
-            raise self.fault(
-                next(row.line for row in self.rows if field in row.fields),
-                f"fields such as {shown(field)} look quoted, as spreadsheets save them. Pass"
-                " quoted=True to remove the quoting, or quoted=False if it is part of the text",
-            )
+            line = next(row.line for row in self.rows if field in row.fields)
+            raise self.fault(line, looks_quoted(field))
 
     def check_separator(self) -> None:
         """Raises if a table of one column has another separator in every row."""
@@ -156,7 +170,7 @@ class Head:
                 raise self.fault(self.rows[0].line, wrong_separator(self.separator, other))
 
     def check_is_blank(self) -> None:
-        """With no header in sight, reading on would take a later one for a record."""
+        """Raises unless the file is blank, since a header further down would pass for a record."""
         text = "".join(self._texts)
         if self._first_line + len(self._texts) > HEAD_LINES:
             cause = f"there is no header or record in the first {HEAD_LINES} lines"
@@ -168,7 +182,7 @@ class Head:
 
 
 def first_head(files: Files, options: TableOptions, encoding: str, limit: int) -> Head:
-    """That of the first file that is not blank."""
+    """The head of the first file that is not blank."""
     for file in files:
         with closing(first_lines(file, encoding, limit)) as lines:
             if (head := Head(file.path, lines, options)).rows:
@@ -177,7 +191,7 @@ def first_head(files: Files, options: TableOptions, encoding: str, limit: int) -
 
 
 def starts_with_plain_records(start: bytes, options: TableOptions) -> bool:
-    """Whether these first bytes hold nothing that `Head` would act on, which is quicker to see."""
+    """A quick test that a file starts with records: it has no header, title or quoting."""
     if not (options.columns and options.separator) or options.quoted or options.header:
         return False
     first, name = start[: max(0, start.find(b"\n"))], options.columns[0].strip().lower()
@@ -188,6 +202,21 @@ def starts_with_plain_records(start: bytes, options: TableOptions) -> bool:
         and b'""' not in start
         and name.isascii()
         and name.encode() not in start.lower()
+        and not are_usual_names(first.decode("utf-8-sig", "replace").split(options.separator))
+    )
+
+
+def are_usual_names(fields: Sequence[str]) -> bool:
+    """Whether these are two or more different names such as "source" and "target"."""
+    names = [name for field in fields if (name := field.strip().strip('"').lower())]
+    is_usual = (re.sub(r"[_ ]?(\d+|text|id)$", "", name) in USUAL_NAMES | {""} for name in names)
+    return 1 < len(names) == len(set(names)) and all(is_usual) and not any(map(str.isdigit, names))
+
+
+def looks_quoted(field: str) -> str:
+    return (
+        f"fields such as {shown(field)} look quoted, as spreadsheets save them. Pass quoted=True"
+        " to remove the quoting, or quoted=False if it is part of the text"
     )
 
 
@@ -196,6 +225,10 @@ def wrong_separator(expected: str, found: str) -> str:
         f"the line has no {expected!r} but has {found!r}; if that separates its fields, use"
         f" read_csv or pass separator={found!r}"
     )
+
+
+def _without_line_end(text: str) -> str:
+    return text.removesuffix("\n").removesuffix("\r").removesuffix("\r")
 
 
 def _some_lines(lines: Iterator[bytes]) -> list[bytes]:
@@ -208,7 +241,7 @@ def _some_lines(lines: Iterator[bytes]) -> list[bytes]:
             if filled >= _HEAD_ROWS or (filled > 1 and size > _HEAD_BYTES):
                 break
     except DataError:
-        if not filled:  # Otherwise the reader meets it in its turn.
+        if not filled:  # Otherwise it is raised when reading gets there.
             raise
     return taken
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from pipeline.errors import DataError
 from pipeline.sources.bad_records import shown
+from pipeline.sources.tables.guessing import check_is_record, starts_with_header
 from pipeline.sources.tables.head import Head, places_of
 from pipeline.sources.text.line_blocks import CR_ONLY
 
@@ -23,6 +24,7 @@ class Layout(NamedTuple):
     separator: str
     padded: bool = False  # A space follows each separator.
     has_header: bool = False
+    may_be_quoted: bool = False  # The first rows do not show whether quotes are text.
 
     @classmethod
     def in_order(cls, names: tuple[str, ...], separator: str) -> "Layout":
@@ -44,6 +46,18 @@ def layout_of(head: Head) -> Layout:
     is_even = all(len(row.fields) == width for row in rows)
     has_empty_columns = is_even and _filled(rows[0].fields) <= plain.used <= width
     return plain._replace(width=width) if has_empty_columns else plain
+
+
+def names_in_header(head: Head) -> tuple[str, ...]:
+    """The names of the columns, for a user who has given none."""
+    names = layout_of(head).names
+    if head.rows and head.options.header is None and not starts_with_header(head):
+        raise head.fault(
+            head.rows[0].line,
+            f"{shown(head.rows[0].fields)} looks like a record, so the file has no header. Pass"
+            " header=False and the names of its fields as columns=, or header=True if it is one",
+        )
+    return names
 
 
 def layout_with(names: tuple[str, ...], head: Head) -> Layout:
@@ -73,6 +87,7 @@ def _has_header(head: Head) -> bool:
             raise head.fault_of_title(row)
     if options.quoted and options.separator != "\t":
         raise _lacks_columns(head)
+    check_is_record(head)
     return False
 
 
@@ -105,7 +120,8 @@ def _from_header(head: Head) -> Layout:
             raise head.fault(row.line, f"the header {shown(fields)} has a name twice")
     gaps = row.text.count(separator + " ")
     padded = bool(head.options.quoted) and 0 < gaps == row.text.count(separator)
-    return Layout(names, places, len(fields), used, separator, padded, has_header=True)
+    may_be_quoted = head.options.quoted is None and not head.has_quotes_as_text()
+    return Layout(names, places, len(fields), used, separator, padded, True, may_be_quoted)
 
 
 def _names_in(head: Head, fields: list[str]) -> tuple[str, ...]:

@@ -22,7 +22,7 @@ def parse_numbers(name: str, fields: Text, dtype: np.dtype) -> np.ndarray:
     texts = fields[rest].tolist()
     read: Callable[[str], Any] = {"f": _real, "b": _truth}.get(dtype.kind, _whole)
     numbers = list(map(read, texts))
-    if bad := misfits(numbers, dtype):
+    if bad := out_of_range(numbers, dtype):
         wanted = "true or false" if dtype.kind == "b" else f"a number that {dtype} can hold"
         form = ", written like -1234.5" * (dtype.kind == "f")
         raise BadRows(rest[bad], f"{name!r} is {shown(texts[bad[0]])}, not {wanted}{form}")
@@ -30,7 +30,7 @@ def parse_numbers(name: str, fields: Text, dtype: np.dtype) -> np.ndarray:
     return values
 
 
-def misfits(numbers: list[Any], dtype: np.dtype) -> list[int]:
+def out_of_range(numbers: list[Any], dtype: np.dtype) -> list[int]:
     """The places of those Python numbers that are None or out of the range of `dtype`."""
     if dtype.kind == "f":
         most = float(np.finfo(dtype).max) * (1 + float(np.finfo(dtype).eps) / 4)

@@ -1,7 +1,7 @@
 """Whole lines out of bytes: cutting a stream into blocks of them, and checking their text."""
 
 from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from io import BytesIO
 from itertools import islice
@@ -18,6 +18,9 @@ from pipeline.sources.text.utf8 import invalid_utf8_rows
 
 LF, CR = b"\n\r"
 CR_ONLY = "lines end in CR alone, as on old Macs; save the file with LF or CRLF line ends"
+ENCODING_ADVICE = (
+    "if the file has another encoding, such as cp1252, latin-1 or utf-16, pass it as encoding="
+)
 
 _STREAM_PIECE_BYTES = 1 << 20  # Part of the order of a shuffle, and so of saved state.
 HEAD_LINES = 10_000
@@ -32,10 +35,13 @@ _OTHER_FILES = {
 }
 _OTHER_MARKS = sum(_OTHER_FILES, ())
 
+# Turns a file of another form into one with a record a line. It may raise `DataError`.
+Rewriter = Callable[[Stream], Iterator[bytes]]
+
 
 class LineBlock(NamedTuple):
     buffer: np.ndarray  # Whole records. The last byte is an LF.
-    line: int  # That on which the first starts, from 0.
+    line: int  # The line on which the first record starts, from 0.
 
 
 def lines_of(buffer: np.ndarray, breaks: np.ndarray | None = None) -> Text:
@@ -68,16 +74,15 @@ def has_cr_line_ends(data: bytes | bytearray) -> bool:
     return data.endswith(b"\r") and data.count(b"\r") > 1 and b"\n" not in data
 
 
-def check_lines(lines: Text, encoding: str, limit: int) -> None:
-    """Raises `BadRows` for lines that are past the limit or are not UTF-8."""
+def check_lengths(lines: Text, limit: int) -> None:
     if len(long := np.flatnonzero(lines.lengths > limit)):
         raise BadRows(long, too_long(limit), skippable=False)
+
+
+def check_encoding(lines: Text, encoding: str) -> None:
     if bad := invalid_utf8_rows(lines):
-        raise BadRows(
-            bad,
-            f"the line is not valid {'UTF-8' if is_utf8(encoding) else encoding}; if the file has"
-            " another encoding, such as cp1252, latin-1 or utf-16, pass it as encoding=",
-        )
+        name = "UTF-8" if is_utf8(encoding) else encoding
+        raise BadRows(bad, f"the line is not valid {name}; {ENCODING_ADVICE}")
 
 
 def line_blocks(
@@ -86,6 +91,7 @@ def line_blocks(
     limit: int,
     skip_bytes: int = 0,
     end_of_records: Callable[[bytearray], int] = end_of_lines,
+    rewrite: Rewriter | None = None,
 ) -> Generator[LineBlock, None, None]:
     """A file's records, after its byte-order mark and the whole lines in `skip_bytes` more.
 
@@ -93,7 +99,10 @@ def line_blocks(
     fault come out before its error.
     """
     with open_utf8(file, encoding) as stream:
-        reader = _Reader(file, stream, limit)
+        if rewrite:
+            reader = _Reader(f"{file.path}, record", file, Stream(rewrite(stream)), limit)
+        else:
+            reader = _Reader(f"{file.path}, line", file, stream, limit)
         data, ended = reader.start(skip_bytes), False
         while True:
             if size := end_of_records(data):
@@ -117,11 +126,12 @@ def line_blocks(
 class _Reader:
     """A stream, and the line that its errors name."""
 
-    def __init__(self, file: File, stream: Stream, limit: int) -> None:
-        self._path, self._stream, self._limit, self.line = file.path, stream, limit, 0
+    def __init__(self, place: str, file: File, stream: Stream, limit: int) -> None:
+        self._place, self._path, self._stream, self._limit = place, file.path, stream, limit
+        self.line = 0
 
     def fault(self, cause: str) -> DataError:
-        return DataError(f"{self._path}, line {self.line + 1}: {cause}")
+        return DataError(f"{self._place} {self.line + 1}: {cause}")
 
     def _read(self) -> bytes:
         try:
@@ -140,7 +150,7 @@ class _Reader:
         return bytearray(memoryview(data)[skip_bytes:])
 
     def extend(self, unfinished: bytearray) -> bool:
-        """Adds what follows a record's start, to past an LF if there is one. False at the end."""
+        """Reads on until the unfinished record has another LF. Returns False at the file's end."""
         # Growing by a share keeps the cost of a record of many lines linear.
         before, has_break = len(unfinished), False
         while not (has_break and len(unfinished) >= before * 3 // 2):
@@ -159,8 +169,10 @@ class _Reader:
         return len(unfinished) > before
 
 
-def first_lines(file: File, encoding: str, limit: int) -> Generator[bytes, None, None]:
+def first_lines(
+    file: File, encoding: str, limit: int, rewrite: Rewriter | None = None
+) -> Generator[bytes, None, None]:
     """A file's first lines one by one, each with its LF, for a look at its header."""
-    with closing(line_blocks(file, encoding, limit)) as blocks:
+    with closing(line_blocks(file, encoding, limit, rewrite=rewrite)) as blocks:
         lines = (line for block in blocks for line in BytesIO(block.buffer.data))
         yield from islice(lines, HEAD_LINES)

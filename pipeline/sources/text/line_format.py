@@ -1,4 +1,4 @@
-"""What a format of lines, such as TSV, gives the sources that read it; and the plainest one."""
+"""The interface between a format of lines, such as TSV, and the sources that read it."""
 
 from __future__ import annotations
 
@@ -21,7 +21,8 @@ class Records(NamedTuple):
     lines: Text
     # Takes some rows and their keys. If it raises `BadRows`, it is called again without those.
     parse: Callable[[Index, np.ndarray], tuple[Columns, Counts]]
-    numbers: np.ndarray | None = None  # The line on which each starts, if some have several.
+    numbers: np.ndarray | None = None  # The line on which each starts, if records span lines.
+    checks_encoding: bool = False  # The parser itself refuses text that is not valid UTF-8.
 
 
 class LineFormat(ABC):
@@ -30,7 +31,7 @@ class LineFormat(ABC):
     @property
     @abstractmethod
     def name(self) -> str:
-        """That of the reader."""
+        """The name of the reader, such as "read_tsv"."""
 
     @property
     @abstractmethod
@@ -60,7 +61,7 @@ class LineFormat(ABC):
     def for_start(self, start: bytes) -> LineFormat | None:
         """The format of a file with these first bytes, if they plainly start with a record.
 
-        It spares `for_file` and its second opening of the file, which tell on small files.
+        That avoids `for_file`, which opens the file again and so is slow on many small files.
         """
         return self
 

@@ -8,7 +8,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
@@ -27,7 +27,8 @@ from pipeline.sources.files.streams import MAX_RECORD_BYTES, compression_of, is_
 from pipeline.sources.text.line_blocks import (
     CR_ONLY,
     LineBlock,
-    check_lines,
+    check_encoding,
+    check_lengths,
     first_lines,
     has_cr_line_ends,
     line_blocks,
@@ -77,7 +78,9 @@ class _Lines(Source):
 
     def _parse(self, records: Records, keys: np.ndarray) -> Piece:
         def parse(rows: Index) -> tuple[Columns, Counts]:
-            check_lines(records.lines[rows], self.encoding, self.max_record_bytes)
+            check_lengths(lines := records.lines[rows], self.max_record_bytes)
+            if not records.checks_encoding:
+                check_encoding(lines, self.encoding)
             return records.parse(rows, keys[rows])
 
         counts = {"bytes_read": len(records.lines.buffer)}
@@ -203,9 +206,12 @@ class SeekableLines(_Lines, ChunkedFiles):
         spans = [(each.file, each.start, each.start + len(each.data)) for each in ranges]
         data = b"".join([each.data for each in ranges]) if len(ranges) > 1 else ranges[0].data
         for each in ranges:
-            each.data = b""  # Freed now, its memory serves the scans, with no page faults.
+            each.data = b""  # Freed now, so that the parser reuses its memory.
         records = format.records(np.frombuffer(data, np.uint8))
         return self._parse(records, self.keys_in(spans, records.lines.starts))
+
+    def file_of(self, chunks: Any) -> Any:
+        return self.part_of(chunks)
 
     def locate(self, key: np.ndarray) -> str:
         file, offset = self.files[self.part_of(key[CHUNK])], int(key[PLACE])
@@ -242,6 +248,9 @@ class StreamedLines(_Lines, SequentialSource):
         numbers = np.arange(len(records.lines)) if records.numbers is None else records.numbers
         places = numbers + np.repeat(lines - numbers[firsts[:-1]], counts)
         return self._parse(records, make_keys(np.repeat(chunks, counts), places))
+
+    def file_of(self, chunks: Any) -> Any:
+        return chunks
 
     def locate(self, key: np.ndarray) -> str:
         return f"{self.files[key[CHUNK]].path}, line {key[PLACE] + 1}"

@@ -7,6 +7,7 @@ from collections.abc import Generator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +24,7 @@ from pipeline.sources.base import Parser, Piece, SequentialSource, Source
 from pipeline.sources.files.chunked import ChunkedFiles, read_ranges
 from pipeline.sources.files.finding import File, Files
 from pipeline.sources.files.streams import MAX_RECORD_BYTES
-from pipeline.sources.text.line_blocks import check_lines, line_blocks, lines_of
+from pipeline.sources.text.line_blocks import check_encoding, check_lengths, line_blocks, lines_of
 
 _MAX_CHUNK_LINES = 128
 
@@ -50,15 +51,21 @@ class _Parallel(Source):
     def _part(self, part: int) -> Sequence[File]:
         return self.files[part * len(self.names) : (part + 1) * len(self.names)]
 
-    def _place(self, part: int, line: int) -> str:
-        return f"{' and '.join(file.path for file in self._part(part))}, line {line + 1}"
+    def file_of(self, chunks: Any) -> Any:
+        """The part of each chunk, which is also the number of its file in each column."""
+        return chunks
+
+    def locate(self, key: np.ndarray) -> str:
+        paths = (f"{file.path}" for file in self._part(self.file_of(key[CHUNK])))
+        return f"{' and '.join(paths)}, line {key[PLACE] + 1}"
 
     def _parse(self, sides: list[Text], keys: np.ndarray, size: int) -> Piece:
         def parse(rows: Index) -> tuple[Columns, Counts]:
             columns = {name: side[rows] for name, side in zip(self.names, sides, strict=True)}
             for name, lines in columns.items():
                 try:
-                    check_lines(lines, self.encoding, self.max_record_bytes)
+                    check_lengths(lines, self.max_record_bytes)
+                    check_encoding(lines, self.encoding)
                 except BadRows as bad:
                     bad.cause = f"in {name!r}, {bad.cause}"
                     raise
@@ -78,9 +85,6 @@ class StreamedParallel(_Parallel, SequentialSource):
     @property
     def num_chunks(self) -> int:
         return self._num_parts
-
-    def locate(self, key: np.ndarray) -> str:
-        return self._place(key[CHUNK], key[PLACE])
 
     def stream(self, request: Request, chunk: int) -> Generator[Parser, None, None]:
         with ExitStack() as stack:
@@ -108,13 +112,13 @@ class StreamedParallel(_Parallel, SequentialSource):
 class SeekableParallel(_Parallel, ChunkedFiles):
     """A chunk is a range of lines.
 
-    Finding them costs one scan for line ends. That buys a shuffle and shards across the whole
-    corpus, and refuses files of unequal length before a misaligned pair is delivered.
+    The files are scanned once for line ends. That lets shuffles and shards reach any part of the
+    corpus, and finds files of unequal length before a misaligned pair is delivered.
     """
 
     @cached_property
     def _index(self) -> tuple[list[list[np.ndarray]], np.ndarray, int]:
-        """Where each file's chunks start and end, the lines of each part, and those of a chunk."""
+        """The offsets of each file's chunks, the lines in each part, and the lines in a chunk."""
         step = self._lines_per_chunk()
         offsets, counts = [], []
         for part in range(self._num_parts):
@@ -151,8 +155,8 @@ class SeekableParallel(_Parallel, ChunkedFiles):
     def chunks_per_block(self) -> int:
         return self.chunks_in(BLOCK_BYTES)
 
-    def locate(self, key: np.ndarray) -> str:
-        return self._place(self.part_of(key[CHUNK]), key[PLACE])
+    def file_of(self, chunks: Any) -> Any:
+        return self.part_of(chunks)
 
     def read(self, chunks: np.ndarray) -> Piece:
         _, lines, step = self._index

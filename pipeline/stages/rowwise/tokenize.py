@@ -13,6 +13,7 @@ from pipeline.engine.block import BLOCK_BYTES, Block, Counts, Cursor, merge_bloc
 from pipeline.engine.checks import need_columns
 from pipeline.engine.facts import Facts, Kinds
 from pipeline.engine.fields import SETTING
+from pipeline.engine.needs import Need, Needs
 from pipeline.stages.rowwise.base import RowWise
 from pipeline.tokenizers.base import Tokenizer
 from pipeline.tokenizers.specials import without_doubles
@@ -55,7 +56,7 @@ class Tokenize(RowWise):
             return {name: self.tokenizer for name, kind in kinds.items() if kind == "text"}
         need_columns(self.name, self.tokenizer, kinds)
         for name in self.tokenizer:
-            if kinds[name] != "text":
+            if kinds[name] not in ("text", "object"):
                 raise ValueError(f"tokenize: column {name!r} is of kind {kinds[name]}, not text")
         return self.tokenizer
 
@@ -80,9 +81,23 @@ class Tokenize(RowWise):
         return [each.function for each in self._all() if each.function]
 
     def sized(self, blocks: Cursor) -> Iterable[Block]:
-        return merge_blocks(split_blocks(blocks, 2 * BLOCK_BYTES), BLOCK_BYTES // 4)
+        usable = Needs(self, self._texts).blocks(split_blocks(blocks, 2 * BLOCK_BYTES), whole=True)
+        return merge_blocks(usable, BLOCK_BYTES // 4)
+
+    def _texts(self, table: Columns) -> dict[str, Need]:
+        """The columns to tokenize, including any that a null has made a column of objects."""
+        if isinstance(self.tokenizer, Mapping):
+            return dict.fromkeys(self.tokenizer, "text")
+        declared = self.upstream.facts.kinds
+        return {
+            name: "text"
+            for name, kind in (declared or table.kinds).items()
+            if kind == "text"
+            or (kind == "object" and not declared and str in map(type, table[name]))
+        }
 
     def apply(self, table: Columns) -> tuple[Columns, Counts]:
+        table = Needs(self, self._texts).met(table)
         texts = {name: column for name, column in table.columns.items() if isinstance(column, Text)}
         # Fields of one line share a buffer. Taken together, the tokenizer scans it only once.
         groups: dict[tuple[int, int], list[str]] = {}

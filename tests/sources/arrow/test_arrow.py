@@ -64,11 +64,11 @@ def test_every_kind_of_column(read):
     assert_resumes_everywhere(read(table, ["ids", "text"]).shuffle(buffer_size=8), every=4)
 
 
-def test_nulls_and_values_out_of_range_are_bad_records(read):
+def test_values_that_do_not_fit_a_given_dtype_are_bad_records(read):
     table = pa.table({"t": ["a", None, "c", "d", "e"], "ids": [[1], [2], [3, None], [300], [5]]})
-    rows, error = rows_and_error(read(table))
+    rows, error = rows_and_error(read(table, dtypes={"t": str}))
     assert rows == [["a", [1]]] and "row 1: 't' holds a null" in error
-    skipping = read(table, dtypes={"ids": "int8"}, bad_records="skip")
+    skipping = read(table, dtypes={"t": str, "ids": "int8"}, bad_records="skip")
     assert rows_of(skipping) == [["a", [1]], ["e", [5]]]
     assert filtered(skipping) == {"bad_record": 3}
     assert rows_of(read(table, dtypes={"t": object, "ids": object})) == values_of(table)
@@ -93,7 +93,7 @@ def test_files_that_differ_or_are_damaged(tmp_path):
     pq.write_table(pa.table({"x": ["1"], "t": pa.array(["b"], pa.large_string())}), tmp_path / "2")
     pq.write_table(pa.table({"t": pa.array([], pa.string())}), tmp_path / "3")
     assert rows_of(read_parquet(tmp_path / "*", "t")) == [["a"], ["b"]]
-    assert "2: it has the columns" in rows_and_error(read_parquet(tmp_path / "*"))[1]
+    assert rows_of(read_parquet(tmp_path / "*")) == [["a", 1], ["b", "1"]]
     pq.write_table(pa.table({"t": ["a", "abcdef"]}), tmp_path / "4", 1, write_page_checksum=True)
     data = (tmp_path / "4").read_bytes()
     (tmp_path / "4").write_bytes(data.replace(b"abcdef", b"abcxef", 1))
@@ -102,6 +102,63 @@ def test_files_that_differ_or_are_damaged(tmp_path):
     (tmp_path / "4").write_bytes(data[:-3])
     with pytest.raises(DataError, match="4: cannot be read as Parquet"):
         read_parquet(tmp_path / "4")
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "dtype"),
+    [
+        (pa.array(["a"]), pa.array(["b"]).dictionary_encode(), str),
+        (pa.nulls(1), pa.array(["b"]), str),
+        (None, pa.array([0.5]), np.float64),
+        (pa.array([1], pa.int8()), pa.array([2**40]), np.int64),
+        (pa.array([0.5]), pa.array([1, 2**53 + 1, None]), np.float64),
+        (pa.array([True]), pa.array([2]), bool),
+        (pa.array(["a"]), pa.array([b"b"]), str),
+        (pa.array([[]]), pa.array([[1, 2]], pa.large_list(pa.int16())), np.int16),
+    ],
+)
+def test_a_column_whose_type_differs_between_files(tmp_path, first, second, dtype):
+    pq.write_table(pa.table({"n": [0]} | ({"x": first} if first else {})), tmp_path / "1")
+    pq.write_table(pa.table({"x": second}), tmp_path / "2")
+    values = [*(first.to_pylist() if first else [None]), *second.to_pylist()]
+    assert rows_of(read_parquet(tmp_path, "x")) == [[value] for value in values]
+    assert [row[1] for row in rows_of(read_parquet(tmp_path))] == values
+    assert read_parquet(tmp_path).spec["x"].dtype == dtype
+
+
+@pytest.mark.parametrize("axes", [(0, 1, 2, 3), (0, 3, 1, 2)])
+def test_tensors_keep_their_shapes(read, axes):
+    values = np.arange(9 * 24, dtype=np.float32).reshape(9, 2, 3, 4).transpose(axes)
+    tensors = pa.FixedShapeTensorArray.from_numpy_ndarray(values)
+    dataset = read(pa.table({"x": tensors}).slice(1))
+    assert np.array_equal(next(iter(dataset.batch(8)))["x"], tensors.to_numpy_ndarray()[1:])
+
+
+def test_nested_keys(read):
+    table = pa.table({"m": [{"en": "a", "n": {"k": 1}}, None, {"en": "b", "n": None}]})
+    assert rows_of(read(table, ["m.en", "m.n.k"])) == [["a", 1], [None, None], ["b", None]]
+    with pytest.raises(DataError, match=r"'m\.de' among"):
+        read(table, ["m.de"])
+
+
+def test_the_json_and_array_features_of_datasets(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    features = {
+        "answer": datasets.Json(),
+        "turns": datasets.List({"content": datasets.Json()}),
+        "grid": datasets.Array2D((1, 2), "int32"),
+        "frames": datasets.Array2D((None, 2), "float32"),
+    }
+    rows = [
+        {"answer": each, "turns": [{"content": each}], "grid": [[1, 2]], "frames": [[0.5, 1]]}
+        for each in ("four", 4, {"k": [1]}, None)
+    ]
+    table = datasets.Dataset.from_list(rows, datasets.Features(features))
+    table.to_parquet(tmp_path / "a")
+    for dataset in (from_arrow(table), read_parquet(tmp_path / "a")):
+        assert rows_of(dataset) == [list(row.values()) for row in rows]
+        assert dataset.spec["grid"] == (np.int32, (1, 2))
+        assert dataset.spec["frames"] == (np.float32, (None, 2))
 
 
 def test_a_shard_knows_its_length(read):

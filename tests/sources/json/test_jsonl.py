@@ -1,4 +1,5 @@
 import json
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,8 +11,6 @@ from sources.saving import filtered, rows_and_error, rows_of, saved
 
 from pipeline import DataError
 from pipeline.readers import read_jsonl
-from pipeline.sources.json.flat import flat_columns
-from pipeline.sources.text.line_blocks import lines_of
 
 TEXTS = st.text(st.sampled_from('"\\/u\n\0é語😀{}:, a') | st.characters(codec="utf-8"), max_size=8)
 DTYPES = {"t": str, "n": "float32", "i": "int16"}
@@ -28,15 +27,11 @@ def lines(tmp_path):
     separators=st.sampled_from([(",", ":"), (", ", ": ")]),
     ending=st.sampled_from(["\n", "\r\n"]),
 )
-def test_flat_records_are_parsed_as_arrays(rows, ascii, separators, ending):
+def test_reads_what_the_json_module_writes(tmp_path, rows, ascii, separators, ending):
     records = [{"a": a, "n": n / 8, "b": b, "i": n} for a, n, b in rows]
     texts = (json.dumps(each, ensure_ascii=ascii, separators=separators) for each in records)
-    data = "".join(text + ending for text in texts).encode()
-    dtypes = {"b": "str", "i": "int16", "a": "str", "n": "float64"}
-    columns = flat_columns(lines_of(np.frombuffer(data, np.uint8)), dtypes, True)
-    assert {name: column.tolist() for name, column in columns.items()} == {
-        name: [record[name] for record in records] for name in dtypes
-    }
+    path = saved(tmp_path / "a", "".join(text + ending for text in texts))
+    assert list(read_jsonl(path)) == records
 
 
 @settings(max_examples=150)
@@ -57,14 +52,11 @@ def test_a_damaged_file_matches_the_slow_reader(tmp_path, texts, place, removed,
     assert filtered(dataset).get("bad_record", 0) == records.count(None)
 
 
-@pytest.mark.parametrize("other", [0, [0]], ids=["flat", "nested"])
-def test_every_character_escaped(lines, other):
+def test_every_character_escaped(lines):
     codes = [*range(0xD800), *range(0xE000, 0x10000), *range(0x10000, 0x110000, 31), 0x10FFFF]
     texts = ["".join(map(chr, codes[at : at + 999])) for at in range(0, len(codes), 999)]
-    for padding in (0, 1_500_000):  # Gaps are closed in two ways, by their share.
-        some = texts[: 2 if padding else None] + ["a" * padding] * bool(padding)
-        path = lines(*(json.dumps({"t": text, "x": other}) for text in some[::-1]))
-        assert rows_of(read_jsonl(path, "t")) == [[text] for text in some[::-1]]
+    path = lines(*(json.dumps({"t": text}) for text in texts))
+    assert rows_of(read_jsonl(path)) == [[text] for text in texts]
 
 
 @given(
@@ -114,44 +106,57 @@ def test_columns_and_dtypes(lines):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ('{"t": null, "n": 1}', "'t' is null, not text"),
-        ('{"n": 1}', "no 't', only"),
-        ('{"t": "a", "n": 1, "new": 1}', r"has \['new'\].*columns="),
-        ('{"t": "a", "n": 0.5}', "dtypes={'n': float}"),
+        ('{"t": null, "n": 1}', "'t' is null or missing, not text"),
+        ('{"n": 1}', "'t' is null or missing"),
+        ('{"t": "a", "n": 0.5}', "'n' is 0.5, not int64"),
         ('{"t": "a", "n": true}', "not int64"),
         ('{"t": "a", "n": 01}', "not JSON"),
         ('{"t": "a", "n": 99999999999999999999}', "not int64"),
         (r'{"t": "\ud83d", "n": 1}', "surrogate"),
         ('{"t": "a", "n": 1}{"t": "a", "n": 1}', "Extra data"),
         ('{"t": "a\tb", "n": 1}', "control character"),
-        ('[{"t": "a"}]', "one object a line"),
+        ('[{"t": "a"}]', "not a JSON object"),
         ('{"t":' * 100_000, "nested too deeply"),
     ],
-    ids=range(12),
+    ids=range(11),
 )
 def test_a_bad_record_after_the_sample(lines, line, cause):
     good = '{"t": "a", "n": 1}'
     path = lines(*[good] * 300, line, good)
-    assert len(rows_and_error(read_jsonl(path))[0]) == 300
+    read = partial(read_jsonl, path, dtypes={"t": str, "n": int})
+    assert len(rows_and_error(read())[0]) == 300
     with pytest.raises(DataError, match=f"line 301: .*{cause}"):
-        list(read_jsonl(path))
-    assert len(list(read_jsonl(path, bad_records="skip"))) == 301
+        list(read())
+    assert len(list(read(bad_records="skip"))) == 301
 
 
-def test_a_misfit_in_a_record_that_only_msgspec_can_read(lines):
-    path = lines('{"t": "a"}', '{"t": 1, "unused": ' + "9" * 5000 + "}")
-    assert rows_of(read_jsonl(path, "t", bad_records="skip")) == [["a"]]
+def test_a_bad_line_does_not_change_how_its_neighbours_are_read(lines):
+    path = lines('{"t": "a"}', "{", '{"t": 1, "unused": ' + "9" * 5000 + "}")
+    assert rows_of(read_jsonl(path, "t", bad_records="skip")) == [["a"], [1]]
 
 
 def test_chosen_keys_may_have_any_name(lines):
     path = lines(json.dumps({'a "é\\': 1, "meta": {}}), '{"other": []}')
-    rows, error = rows_and_error(read_jsonl(path, ['a "é\\']))
-    assert rows == [[1]] and "only ['other']" in error
+    assert rows_of(read_jsonl(path, ['a "é\\'])) == [[1], [None]]
 
 
-def test_one_json_document_is_refused_even_when_skipping(lines):
-    with pytest.raises(DataError, match=r"line 1: .*one object a line"):
-        list(read_jsonl(lines(json.dumps([{"t": "a"}], indent=1)), bad_records="skip"))
+@pytest.mark.parametrize("columns", [None, "t"])
+def test_text_that_is_not_utf8(tmp_path, columns):
+    path = saved(tmp_path / "a", b'{"t": "a"}\n{"t": "caf\xe9"}\n{"t": "\xed\xa0\x80"}\n')
+    assert "line 2: the line is not valid UTF-8" in rows_and_error(read_jsonl(path, columns))[1]
+    assert rows_of(read_jsonl(path, columns, bad_records="skip")) == [["a"]]
+
+
+def test_nested_keys(lines):
+    records = [{"m": {"en": "a", "n": {"k": 1}}}, {"m": "x"}, {"m.en": "b", "m": {"en": "c"}}]
+    dataset = read_jsonl(lines(*map(json.dumps, records)), ["m.en", "m.n.k"])
+    assert rows_of(dataset) == [["a", 1], [None, None], ["b", None]]
+    assert [spec.dtype for spec in dataset.spec.values()] == [str, np.int64]
+
+
+def test_a_file_with_no_sound_record_is_refused_even_when_skipping(lines):
+    with pytest.raises(DataError, match=r"line 1: .*not JSON"):
+        list(read_jsonl(lines("some text"), bad_records="skip"))
     assert list(read_jsonl(lines())) == []
 
 

@@ -82,6 +82,7 @@ def test_numbers_match_the_slow_reader(texts, dtype):
         "id\ttgt\tsrc\n1\tb\ta\n2\td\tc\n",
         '"src"\t"tgt"\n"a"\t"b"\n"c"\t"d"\n',
         "src\ttgt\t\na\tb\t\nc\td\n",
+        "src\ttgt\r\r\na\tb\r\r\n\r\r\nc\td\r\r\n",
         "a\tb\t\nc\td\t\n",
     ],
 )
@@ -95,6 +96,7 @@ def test_forms_of_a_tsv(table, small_pieces, text):
     [
         '\ufeff"src","tgt"\r\n"a,b",c\r\n',
         "src;tgt\na,b;c\n",
+        'src,"tgt"\r\r\n"a,b","c"\r\r\n',
         'sep=|\nsrc|tgt\n\n  \n"a,b"|c\n|\n',
         'src, tgt\n"a,b", "c"\n',
         'src,tgt,,\n"a,b",c,,""\n,,,\n',
@@ -144,6 +146,79 @@ def test_quotes_are_text_in_a_tsv_unless_a_spreadsheet_wrote_them(table):
 def test_errors_name_the_line_and_the_way_out(table, read, text, cause):
     with pytest.raises(DataError, match=cause):
         list(read(table(text)))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '"3","Rates hold","The bank waits."\n"1","Talks end","No deal."\n',
+        "ham\tSee you at noon, then.\nspam\tYou have won\nham\tOK\n",
+        "Go.\tGeh.\nHi.\tHallo!\n",
+        "cat\tKatze\ndog\tHund\n",
+        "Good morning\tGuten Morgen\nThank you very much\tVielen Dank\n",
+        "clip_001.wav|hello there\nclip_002.wav|so long\n",
+        "question\tWho is it?\nanswer\tIt is me.\n",
+        "0.5,1.5\n2,3\n",
+        "A fine film.\nA dull one.\n",
+        "Sales in March\ntext\nfine\n",
+    ],
+)
+def test_a_first_record_is_not_taken_for_a_header(table, text):
+    with pytest.raises(DataError, match=r"line 1: .*header=False"):
+        read_csv(table(text))
+    assert len(list(read_csv(table(text), header=True))) == text.count("\n") - 1
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Quality\t#1 ID\t#1 String\n1\t355\tHe said so .\n",
+        "Class Index,Title,Description\nWorld,Talks end,No deal.\n",
+        "gold_label,sentence1,sentence2\nneutral,A dog runs.,It is brown.\n",
+        "text,label,Is it spam?\nhello,greeting,no\n",
+        "fruit,colour\nApple,Red\nLime,Green\n",
+        "en\tde\nGo.\tGeh.\n",
+        ",0,1\n0,x,y\n",
+    ],
+)
+def test_a_header_is_recognised(table, text):
+    assert len(list(read_csv(table(text)))) == text.count("\n") - 1
+
+
+@pytest.mark.parametrize(
+    ("top", "cause", "options"),
+    [
+        ("My corpus\t\n", "title .*skip_lines=1", {"skip_lines": 1}),
+        ("My corpus\t\nMarch\t\n\n", "title .*skip_lines=3", {"skip_lines": 3}),
+        ("English\tGerman\n", "looks like a header", {"header": True}),
+    ],
+)
+def test_a_title_or_a_header_is_not_taken_for_a_record(table, top, cause, options):
+    path = table(top + "Go.\tGeh.\n")
+    with pytest.raises(DataError, match=f"line 1: .*{cause}"):
+        list(read_tsv(path, PAIR))
+    assert rows_of(read_tsv(path, PAIR, **options)) == [["Go.", "Geh."]]
+    assert len(rows_of(read_tsv(path, PAIR, header=False))) > 1
+
+
+def test_quoting_that_shows_late_in_a_tsv_is_not_taken_for_text(table):
+    rows = "1\tplain\n" * 150 + '2\t"a ""b"""\n'
+    found, error = rows_and_error(read_tsv(table("id\ttext\n" + rows), bad_records="skip"))
+    assert len(found) == 150 and "line 152: " in error and "quoted=True" in error
+    assert rows_of(read_tsv(table("id\ttext\n" + rows), quoted=True))[-1] == ["2", 'a "b"']
+    natural = table('id\ttext\n0\t"So," he said.\n' + rows)
+    assert rows_of(read_tsv(natural))[-1] == ["2", '"a ""b"""']
+
+
+def test_a_row_may_end_after_the_chosen_columns(table):
+    path = table("src\ttgt\tlabel\na\tb\n")
+    assert rows_of(read_tsv(path, PAIR)) == [["a", "b"]]
+    assert "columns=" in rows_and_error(read_tsv(path))[1]
+
+
+def test_the_separator_is_the_one_that_splits_every_row_alike(table):
+    path = table("1|Well, yes, so\n2|No\n")
+    assert rows_of(read_csv(path, PAIR, header=False)) == [["1", "Well, yes, so"], ["2", "No"]]
 
 
 def test_header_options(table):

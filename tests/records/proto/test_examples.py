@@ -231,6 +231,24 @@ def test_inference_ignores_bad_records(read):
     assert as_lists(read(records, bad_records="skip")) == [{"a": 1}]
 
 
+@pytest.mark.parametrize("features", [None, INTS])
+@pytest.mark.parametrize(
+    "record",
+    [
+        b"\x08\x05",
+        b"\x09" + bytes(8) + field(3, b"brain.Event:2"),
+        field(1, field(1, b"Hello there")) + field(2, field(1, b"Hallo")),
+        field(1, ints(1)),
+        field(1, b"\x08\x01"),
+    ],
+    ids=["a number", "an event", "a sentence pair", "a list of Examples", "a nested number"],
+)
+def test_another_type_of_message_is_not_read_as_an_empty_example(read, record, features):
+    for before in (0, 3):
+        with pytest.raises(DataError, match="raw=True"):
+            list(read([ints(1)] * before + [record], features))
+
+
 def test_inference_points_to_raw_for_other_messages(read):
     with pytest.raises(DataError, match="raw=True"):
         read([b"some text"])

@@ -1,0 +1,93 @@
+"""Whether the first row of a table is a header, a title or a record, where the user has not said.
+
+A wrong guess would lose a record or invent one without a word, so a doubt is an error.
+"""
+
+import re
+from itertools import starmap
+from string import ascii_lowercase
+
+from pipeline.sources.bad_records import shown
+from pipeline.sources.tables.head import USUAL_NAMES, Head, Row, are_usual_names
+
+_NUMBER = re.compile(r"[-+]?(\d[\d,]*\.?\d*|\.\d+)([eE][-+]?\d+)?%?")
+_NULLS = frozenset(["", "na", "n/a", "nan", "null", "none", "-", "?", "\\n"])
+_NAME = re.compile(r"#? ?[^\W\d][\w.:/()#%-]*( [\w.:/()#%-]+){0,3}(?<!\.)|#\d+ \w+|#")
+_IDENTIFIER = re.compile(r"\w*([^\W_]_[^\W_]|[a-z][A-Z])\w*|[^\W\d]+\d")  # Such as gold_label.
+_RUNS = ",".join(map(str, range(1000))), ",".join(ascii_lowercase)
+_TITLE_ROWS = 20
+
+
+def starts_with_header(head: Head) -> bool:
+    """Whether the first of `head.rows` names the columns. Raises `DataError` if it is in doubt."""
+    first, *rest = head.rows
+    fields = _bare(first)
+    records = [row for row in map(_bare, rest) if row != fields]
+    columns = [[row[at] for row in records if at < len(row)] for at in range(len(fields))]
+    pairs = [(field, column) for field, column in zip(fields, columns, strict=True) if field]
+    # Programs name columns 0, 1, 2 or a, b, c where they know no better.
+    run = ",".join(field for field, _ in pairs).lower() + ","
+    if len(pairs) > 1 and any(each.startswith(run) for each in _RUNS):
+        return True
+    if any(_NAME.fullmatch(field) and _are_numbers(field, column) for field, column in pairs):
+        return True
+    check_has_no_title(head)
+    are_codes = all(re.fullmatch(r"[a-z]{1,2}|[A-Z]", field) for field, _ in pairs)
+    like_values = sum(not _NAME.fullmatch(field) or field in column for field, column in pairs)
+    like_names = len(pairs) if are_codes and not like_values else sum(starmap(_is_like_name, pairs))
+    if like_names <= like_values and (like_names or 2 * like_values < len(pairs)):
+        raise head.fault(
+            first.line,
+            f"{shown(first.fields)} may be a header or a record. Pass header=True if it names the"
+            " columns, or else header=False and their names as columns=",
+        )
+    return like_names > like_values
+
+
+def check_has_no_title(head: Head) -> None:
+    """Raises if rows that fill only their first field stand above rows that fill more.
+
+    That is how a spreadsheet saves a title: with as many separators as a record has.
+    """
+    is_lone = [len(row.fields) > 1 and not any(_bare(row)[1:]) for row in head.rows]
+    titles = is_lone.index(False) if False in is_lone[:_TITLE_ROWS] else 0
+    if titles and not any(is_lone[titles:]):
+        raise head.fault(
+            head.rows[0].line,
+            f"{shown(head.rows[0].fields)} may be a title or a record with empty fields. Pass"
+            f" skip_lines={head.rows[titles].line - 1} if it is a title, or else header=False",
+        )
+
+
+def check_is_record(head: Head) -> None:
+    """For a table whose first row lacks the names that the user gave for its columns."""
+    check_has_no_title(head)
+    if are_usual_names((row := head.rows[0]).fields):
+        raise head.fault(
+            row.line,
+            f"{shown(row.fields)} looks like a header, but not one with the names"
+            f" {list(head.options.columns or ())}. Pass header=True to rename its columns, or"
+            " header=False if it is a record",
+        )
+
+
+def _bare(row: Row) -> list[str]:
+    return [field.strip().strip('"') for field in row.fields]
+
+
+def _are_numbers(field: str, column: list[str]) -> bool:
+    values = [value for value in column if value.lower() not in _NULLS]
+    return field.lower() not in _NULLS and bool(values) and all(map(_NUMBER.fullmatch, values))
+
+
+def _is_like_name(field: str, column: list[str]) -> bool:
+    """Whether the field is a usual name, or is written as names are and its column is not."""
+    words = field.lower().rstrip("0123456789").split()
+    if field in column or not _NAME.fullmatch(field):
+        return False
+    if 0 < len(words) <= 2 and words[-1] in USUAL_NAMES:
+        return True
+    if _IDENTIFIER.fullmatch(field):
+        return not any(map(_IDENTIFIER.fullmatch, column))
+    is_word = [value.isalpha() and value.islower() for value in (field, *column)]
+    return is_word[0] and len(column) > 1 and not any(is_word[1:])
