@@ -19,14 +19,14 @@ from pipeline.engine.block import filtered_counts
 from pipeline.engine.progress import Progress
 from pipeline.engine.threads import Workers
 from pipeline.errors import DataError
-from pipeline.snapshot.format.manifest import FORMAT_VERSION, Manifest
+from pipeline.snapshot.format.manifest import Manifest
 from pipeline.snapshot.format.objects import described_dtype
 from pipeline.snapshot.options import pinned_prefix
 from pipeline.snapshot.stage import build_snapshots
 from pipeline.snapshot.store.catalog import current, stores_at
 from pipeline.snapshot.store.store import Store, latest_in
 from pipeline.snapshot.store.sweeping import leftovers, remove
-from pipeline.snapshot.store.upkeep import verify_shard, withdraw
+from pipeline.snapshot.store.upkeep import faults_in, withdraw
 
 _RECIPE = re.compile(r"(?P<module>[A-Za-z_][\w.]*):(?P<function>[A-Za-z_]\w*)")
 
@@ -126,8 +126,8 @@ def _summary(store: Store, manifest: Manifest) -> dict[str, object]:
         **_tokens(manifest),
         "filtered": listed(filtered_counts(manifest.counts)),
         "columns": "; ".join(_column(*layout) for layout in manifest.schema),
-        "size": f"{manifest.first_bytes[-1]:,} bytes in {len(manifest.shards):,} shard(s)",
-        "format": f"version {FORMAT_VERSION}, {manifest.compression}",
+        "size": f"{manifest.shard_bytes:,} bytes in {manifest.num_shards:,} shard(s)",
+        "format": f"version {manifest.version}, {manifest.compression}",
     }
     return {name: value for name, value in fields.items() if value}
 
@@ -186,7 +186,8 @@ def verify(args: argparse.Namespace) -> int:
             try:
                 if not (manifest := store.load()):
                     continue
-                faults = _faults(store, manifest, workers)
+                with Progress("verifying", manifest.num_blocks, "blocks", True) as progress:
+                    faults = faults_in(store, manifest, workers, progress.advance)
             except DataError as error:
                 faults = [error]
             for fault in faults:
@@ -196,18 +197,6 @@ def verify(args: argparse.Namespace) -> int:
     if not finished:
         raise FileNotFoundError(f"{args.path} holds no finished snapshot")
     return int(faulty > 0)
-
-
-def _faults(store: Store, manifest: Manifest, workers: Workers) -> list[DataError]:
-    faults = []
-    with Progress("verifying", int(manifest.first_bytes[-1]), "bytes", True) as progress:
-        for shard in range(len(manifest.shards)):
-            try:
-                for size in verify_shard(store, manifest, shard, workers):
-                    progress.advance(size)
-            except DataError as error:
-                faults.append(error)
-    return faults
 
 
 def clean(args: argparse.Namespace) -> None:

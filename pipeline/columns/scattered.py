@@ -215,7 +215,10 @@ class Scattered:
             return [self.stores[0]], [slice(None)]
         numbers = (self.addresses >> _START_BITS).astype(np.min_scalar_type(len(self.stores)))
         counts, order = np.bincount(numbers), np.argsort(numbers, kind="stable")
-        used, firsts = np.flatnonzero(counts).tolist(), offsets_of(counts).tolist()
+        used, borders = np.flatnonzero(counts), offsets_of(counts)
+        # In the order of their first rows, the stores come in another order to each thread that
+        # gathers part of a shuffled window. Those then seldom wait for the same store.
+        used, firsts = used[np.argsort(order[borders[used]])].tolist(), borders.tolist()
         return [self.stores[n] for n in used], [order[firsts[n] : firsts[n + 1]] for n in used]
 
 

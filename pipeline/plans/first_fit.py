@@ -11,6 +11,17 @@ def first_fit(lengths: np.ndarray, widths: np.ndarray) -> np.ndarray:
 
     Time and memory are quadratic, with a small constant: it suits a few thousand examples.
     """
+    is_alone = ((lengths == widths) & lengths.all(axis=0)).any(axis=1)
+    if is_alone.any():
+        # Most pieces of split documents fill a row. Such a row needs no search.
+        others, opener = np.flatnonzero(~is_alone), np.arange(len(lengths))
+        rows = _searched(lengths[others], widths)
+        opener[others] = others[np.unique(rows, return_index=True)[1]][rows]
+        return np.cumsum(opener == np.arange(len(lengths)))[opener] - 1
+    return _searched(lengths, widths)
+
+
+def _searched(lengths: np.ndarray, widths: np.ndarray) -> np.ndarray:
     # Filling one row at a time, each with the first examples that fit, gives the same rows.
     # Sets of examples are the bits of an integer, so "the first that fits" is an AND a column.
     count = len(lengths)

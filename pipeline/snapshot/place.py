@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,20 +10,30 @@ from pipeline.columns.table import PLACE
 
 
 class Place(NamedTuple):
-    row: int = 0  # Rows delivered.
+    row: int = 0  # How many rows have been delivered.
     ended: bool = False  # Whether the step after the last row has been delivered.
-    blocks: str | None = None  # Under a shuffle, a digest of the blocks that it permutes.
+    # If the pass is shuffled, the snapshot's `borders_digest`. In a large snapshot it comes with
+    # the number of the section being read and the rows before that, where resuming can start.
+    order: str | tuple[str, int, int] | Any = None
 
     def after(self, rows: int) -> Place:
         return self._replace(row=self.row + rows)
 
-    def among(self, blocks: str) -> Place:
-        if self.blocks not in (None, blocks):
+    @property
+    def section(self) -> tuple[int, int]:
+        """The number of a section at or before this place, and the number of rows before it."""
+        return (0, 0) if isinstance(self.order, str | None) else (self.order[1], self.order[2])
+
+    def checked(self, digest: str) -> Place:
+        """This place in a snapshot with that digest. Raises if it was saved in another."""
+        if self.order is None:
+            return self._replace(order=digest)
+        if digest != (self.order if isinstance(self.order, str) else self.order[0]):
             raise ValueError(
                 "the state does not fit this dataset: the snapshot has been written again, with"
                 " other content, since the state was saved"
             )
-        return self._replace(blocks=blocks)
+        return self
 
 
 def place_in(path: str, level: str, key: np.ndarray) -> str:

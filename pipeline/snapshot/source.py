@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, cast
+from itertools import pairwise
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from pipeline.columns.hashing import permutation
 from pipeline.columns.spans import offsets_of, span_indices
 from pipeline.columns.table import CHUNK, EMPTY, SALT, Columns, Table, join_tables, make_keys
 from pipeline.columns.values import Spec
@@ -17,30 +17,36 @@ from pipeline.engine.block import BLOCK_BYTES, Counts, Step, Steps
 from pipeline.engine.facts import Facts, Kinds, Layout, Level
 from pipeline.engine.fields import SETTING
 from pipeline.engine.stage import Request
+from pipeline.engine.threads import Workers
+from pipeline.snapshot.format.index import BlockReader, Index
 from pipeline.snapshot.format.manifest import Manifest
-from pipeline.snapshot.format.shards import ShardReader
 from pipeline.snapshot.options import ReadOptions, buffered
 from pipeline.snapshot.place import Place, place_in
+from pipeline.snapshot.sections import Section, chosen_rows, sections_of
 from pipeline.snapshot.store.store import Store
-from pipeline.sources.base import Source, chunk_size
+from pipeline.sources.base import Source
 
-_GROUP_BYTES = 4 * BLOCK_BYTES  # Blocks decoded together. Part of the order of a shuffle.
-_MOST_CHUNK_ROWS = 64
+_GROUP_BYTES = 4 * BLOCK_BYTES  # This is part of the order of a shuffle.
 
 
-class _Decoded(Columns):
-    """Rows in arrays that nothing else refers to, so the caller may have them without a copy."""
+class _Group(NamedTuple):
+    """Some blocks of a section, whose rows make one step."""
 
-    def owned(self) -> Columns:
-        return Columns(self.columns, self.keys)
-
-    def gather(self) -> Columns:
-        return self.with_columns({})
+    section: Section
+    reader: BlockReader
+    number: int
+    blocks: np.ndarray
+    first_row: int  # How many rows the pass delivers before these.
+    rows: int
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Stored(Source):
-    """A shuffle permutes the blocks, and then the chunks, a few rows each, within each group."""
+    """Its steps hold lengths and addresses. The values are read when a table is gathered.
+
+    A shuffle permutes the blocks of each section, takes them in groups, and permutes the chunks of
+    each group.
+    """
 
     name = "read_snapshot"
     store: Store = field(metadata=SETTING)
@@ -77,7 +83,7 @@ class Stored(Source):
         return {"fingerprint": self.store.fingerprint, "run": self.manifest.about["run"]}
 
     def state_parameters(self) -> dict[str, Any]:
-        return {"blocks": self.manifest.borders_digest, "schema": repr(self.manifest.schema)}
+        return {"blocks": self._index().borders_digest, "schema": repr(self.manifest.schema)}
 
     def refreshed(self) -> Stored:
         manifest = self.store.reload(self.manifest)
@@ -89,36 +95,17 @@ class Stored(Source):
     def __repr__(self) -> str:
         return f"{self.name}({self.store.root.path!r})"
 
-    # Chunks.
+    def _index(self) -> Index:
+        return Index(self.store.shards_read, self.manifest)
 
     @cached_property
-    def _chunk_rows(self) -> int:
-        return chunk_size(self.length, 1, _MOST_CHUNK_ROWS)
-
-    @cached_property
-    def _first_chunks(self) -> np.ndarray:
-        return offsets_of(-(-np.diff(self.manifest.first_rows) // self._chunk_rows))
-
-    @property
     def num_chunks(self) -> int:
-        return int(self._first_chunks[-1])
-
-    def _rows_by_block(self, chunks: range | None) -> np.ndarray:
-        """How many rows of each block lie in these chunks."""
-        rows = np.diff(self.manifest.first_rows)
-        if chunks is None:
-            return rows
-
-        def below(limits: np.ndarray) -> np.ndarray:
-            return np.clip(-((chunks.start - limits) // chunks.step), 0, len(chunks))
-
-        ends = self._first_chunks[1:]
-        has_last = below(ends) - below(ends - 1)  # A block's last chunk may be short.
-        size = self._chunk_rows
-        return np.diff(below(self._first_chunks)) * size - has_last * (-rows % size)
+        return self._index().num_chunks
 
     def count_rows(self, chunks: range) -> int:
-        return int(self._rows_by_block(chunks).sum())
+        request = Request(Workers(0), chunks=chunks)
+        sections = sections_of(self._index(), request, Place(), self.chunk_order)
+        return sum(int(section.rows.sum()) for section in sections)
 
     # Reading.
 
@@ -130,75 +117,68 @@ class Stored(Source):
 
     def read_from(self, request: Request, place: Place, *, as_source: bool) -> Steps:
         """Unless `as_source`, keys and counts are as on the pass that writes."""
-        if request.shuffle_seed is not None:
-            place = place.among(self.manifest.borders_digest)
-        rows = self._rows_by_block(request.chunks)
-        order = np.concatenate(
-            [rows[:0], *self.chunk_order(request._replace(chunks=range(len(rows))), 0)]
-        )
-        order = order[rows[order] > 0]
-        size = max(1, _GROUP_BYTES * len(rows) // max(1, self.manifest.value_bytes))
-        first_rows = offsets_of(rows[order])[np.r_[0 : len(order) : size, len(order)]]
-        total = int(first_rows[-1])
-        counts = self.manifest.counts if request.chunks is None else {"examples_read": total}
-        reader = ShardReader(self.store.shards_read, self.manifest)
+        index = self._index()
         as_stored = request.shuffle_seed is None and request.chunks is None
+        notes_section = index.is_large and not as_stored
+        if notes_section or request.shuffle_seed is not None:
+            place = place.checked(index.borders_digest)
 
-        def read(group: int) -> list[Columns]:
-            blocks = order[group * size :][:size]
-            tables = list(self._tables(reader, blocks, as_source, not as_stored or request.sharded))
+        def read(group: _Group) -> tuple[_Group, list[Table]]:
+            tables: list[Table] = [*_tables(index, group.reader, group.blocks, as_source)]
             for table in tables:
                 table.keys[:, SALT] = request.epoch
             if as_stored:
-                return tables
-            whole = join_tables(tables).gather()
-            chosen = whole.take(self._chosen_rows(blocks, request, group))
-            return [chosen.compacted() if 4 * len(chosen) <= len(whole) else chosen]
+                return group, tables
+            whole, entries = join_tables(tables), group.section.blocks.entries[group.blocks]
+            chosen = whole.take(chosen_rows(index, entries, group.section.request, group.number))
+            return group, [chosen.compacted() if 4 * len(chosen) <= len(whole) else chosen]
 
-        first = int(np.searchsorted(first_rows, place.row, "right")) - 1
-        skip = place.row - int(first_rows[first])
-        share = buffered(self.options.buffer_size, lambda g: first_rows[g + 1] - first_rows[g])
-        groups = range(first, len(first_rows) - 1)
         yield Step(EMPTY, place)
-        for tables in request.workers.map(
-            read, groups, "snapshot", threads=self.options.threads, share=share
+        for group, tables in request.workers.map(
+            read,
+            self._groups(index, request, place),
+            "snapshot",
+            threads=self.options.threads,
+            share=buffered(self.options.buffer_size, lambda group: group.rows),
         ):
+            if notes_section:
+                order = index.borders_digest, group.section.number, group.section.first_row
+                place = place._replace(order=order)
+            skip = place.row - group.first_row
             for table in tables:
-                due = _share_of(counts, place.row, len(table), total) if as_source else {}
-                if skip:  # The counts went with the rows skipped.
+                due = self._counts(request, place.row, len(table)) if as_source else {}
+                if skip:  # The counts went with the rows that are skipped.
                     table, skip, due = table.take(slice(skip, None)), max(0, skip - len(table)), {}
                 place = place.after(len(table))
                 yield Step(table, place, due)
         if not place.ended:
-            yield Step(EMPTY, place._replace(ended=True), {} if as_source and total else counts)
+            are_given = as_source and (self.length or request.chunks is not None)
+            yield Step(EMPTY, place._replace(ended=True), {} if are_given else self.manifest.counts)
 
-    def _tables(
-        self, reader: ShardReader, blocks: np.ndarray, as_source: bool, lazily: bool = False
-    ) -> Iterator[Columns]:
-        starts = self.manifest.first_rows[blocks]
-        sizes = self.manifest.first_rows[blocks + 1] - starts
-        keys, done = make_keys(0, span_indices(starts, sizes)), 0
-        if as_source:
-            within = span_indices(0, sizes) // self._chunk_rows
-            keys[:, CHUNK] = np.repeat(self._first_chunks[blocks], sizes) + within
-        for rows, columns in reader.decode(blocks, lazily):
-            yield _Decoded(columns, keys[done : done + rows])
-            done += rows
+    def _groups(self, index: Index, request: Request, place: Place) -> Iterator[_Group]:
+        """The groups of a pass, from the one that holds `place`."""
+        size = max(1, _GROUP_BYTES * self.manifest.num_blocks // max(1, self.manifest.value_bytes))
+        for section in sections_of(index, request, place, self.chunk_order):
+            rows, reader = (
+                section.rows,
+                index.reader(section.blocks, all_wanted=not request.sharded),
+            )
+            pieces = self.chunk_order(section.request._replace(chunks=range(len(rows))), 0)
+            order = np.concatenate([rows[:0], *pieces])
+            order = order[rows[order] > 0]
+            ends = section.first_row + offsets_of(rows[order])
+            borders = ends[np.r_[0 : len(order) : size, len(order)]].tolist()
+            for number, (first_row, end) in enumerate(pairwise(borders)):
+                if end > place.row:
+                    blocks = order[number * size :][:size]
+                    yield _Group(section, reader, number, blocks, first_row, end - first_row)
 
-    def _chosen_rows(self, blocks: np.ndarray, request: Request, group: int) -> np.ndarray:
-        """Which rows of a group of blocks are asked for, in the order asked for."""
-        sizes = self.manifest.first_rows[blocks + 1] - self.manifest.first_rows[blocks]
-        counts = self._first_chunks[blocks + 1] - self._first_chunks[blocks]
-        within, borders = span_indices(0, counts), offsets_of(sizes)
-        starts = np.repeat(borders[:-1], counts) + within * self._chunk_rows
-        lengths, picks = np.diff(starts, append=borders[-1]), np.arange(len(starts))
-        if request.shuffle_seed is not None:
-            picks = permutation(len(starts), request.shuffle_seed, request.order_epoch, -1 - group)
-        if (wanted := request.chunks) is not None:
-            chunks = (np.repeat(self._first_chunks[blocks], counts) + within)[picks] - wanted.start
-            inside = (chunks >= 0) & (chunks < len(wanted) * wanted.step)
-            picks = picks[inside & (chunks % wanted.step == 0)]
-        return span_indices(starts[picks], lengths[picks])
+    def _counts(self, request: Request, first: int, rows: int) -> Counts:
+        """The part of the stored counts that goes with some rows. The parts add up exactly."""
+        if request.chunks is not None:
+            return {"examples_read": rows}
+        counts, total = self.manifest.counts.items(), self.length
+        return {key: n * (first + rows) // total - n * first // total for key, n in counts}
 
     def slice(self, start: int, stop: int) -> Table:
         return self.rows_between(start, stop, as_source=True)
@@ -206,21 +186,32 @@ class Stored(Source):
     def rows_between(self, start: int, stop: int, *, as_source: bool) -> Table:
         if start >= stop:
             return EMPTY
-        first_rows = self.manifest.first_rows
-        first, last = (np.searchsorted(first_rows, [start, stop - 1], "right") - 1).tolist()
-        span, table = self._recent.get("blocks", (None, EMPTY))
-        if span != (first, last, as_source):
-            reader = ShardReader(self.store.shards_read, self.manifest)
-            table = join_tables(list(self._tables(reader, np.arange(first, last + 1), as_source)))
-            self._recent["blocks"] = (first, last, as_source), table
-        return table.take(np.arange(start, stop) - first_rows[first])
+        first, table = self._recent.get(as_source, (0, EMPTY))
+        if not first <= start < stop <= first + len(table):
+            index = self._index()
+            blocks = index.blocks_with_rows(start, stop)
+            first_rows = blocks.entries["first_row"]
+            low, high = first_rows.searchsorted([start, stop - 1], "right").tolist()
+            numbers, first = np.arange(low - 1, high), int(first_rows[low - 1])
+            lazy = join_tables([*_tables(index, index.reader(blocks), numbers, as_source)]).gather()
+            self._recent[as_source] = first, (table := Columns(lazy.stored, lazy.keys))
+        return table.take(np.arange(start, stop) - first)
 
     @cached_property
-    def _recent(self) -> dict[str, Any]:
-        """The blocks last indexed, since the next index is often among them."""
+    def _recent(self) -> dict[bool, tuple[int, Columns]]:
+        """The blocks last indexed and their first row, since the next index is often among them."""
         return {}
 
 
-def _share_of(counts: Counts, first: int, rows: int, total: int) -> Counts:
-    """The part of the counts that goes with some of the rows. The parts add up exactly."""
-    return {key: n * (first + rows) // total - n * first // total for key, n in counts.items()}
+def _tables(
+    index: Index, reader: BlockReader, blocks: np.ndarray, as_source: bool
+) -> Iterator[Columns]:
+    entries = reader.blocks.entries[blocks]
+    sizes = entries["rows"]
+    keys, done = make_keys(0, span_indices(entries["first_row"], sizes)), 0
+    if as_source:
+        within = span_indices(0, sizes) // index.chunk_rows
+        keys[:, CHUNK] = np.repeat(entries["first_chunk"], sizes) + within
+    for rows, columns in reader.decode(blocks):
+        yield Columns(columns, keys[done : done + rows])
+        done += rows

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from helpers import write_lines
 
@@ -25,3 +27,21 @@ def small_blocks(monkeypatch):
     monkeypatch.setattr("pipeline.snapshot.format.cutting.STORED_BLOCK_BYTES", 300)
     monkeypatch.setattr("pipeline.snapshot.format.cutting._JOB_BYTES", 1000)
     monkeypatch.setattr("pipeline.snapshot.source._GROUP_BYTES", 2000)
+
+
+@pytest.fixture
+def bytes_read(monkeypatch):
+    """A function that calls another, and returns how many bytes that read from local shards."""
+    sizes, pread = [], os.pread
+
+    def counting(*arguments):
+        sizes.append(len(data := pread(*arguments)))
+        return data
+
+    def measure(work):
+        sizes.clear()
+        work()
+        return sum(sizes)
+
+    monkeypatch.setattr(os, "pread", counting)
+    return measure

@@ -1,6 +1,7 @@
 """A slow reader that follows docs/snapshot-format.md and shares no code with the library."""
 
 import gzip
+import itertools
 import struct
 
 import cramjam
@@ -15,6 +16,7 @@ DECOMPRESS = {
     "zstd": zstandard.decompress,
     "snappy": lambda data: bytes(cramjam.snappy.decompress_raw(data)),
 }
+BLOCK_IN_MANIFEST, BLOCK_IN_TABLE, PAGE = "<IQQ", "<IIQHQ", "<64sqqQqqIIII"
 
 
 def read_rows(path):
@@ -23,33 +25,88 @@ def read_rows(path):
     data = (folder / "manifest").read_bytes()
     assert data[:8] == b"PIPESNAP"
     assert data[-8:] == xxhash.xxh3_64_intdigest(data[:-8]).to_bytes(8, "big")
-    manifest = msgpack.unpackb(data[8:-8])
-    assert manifest["version"] == 1
-    index, rows = struct.iter_unpack("<IQQ", manifest["index"]), []
-    for name, blocks in manifest["shards"]:
-        with open(folder / name, "rb") as shard:
-            for _ in range(blocks):
-                count, size, checksum = next(index)
-                block = shard.read(size)
-                assert xxhash.xxh3_64_intdigest(block) == checksum
-                rows += rows_of(DECOMPRESS[manifest["compression"]](block), count)
-            assert not shard.read()
+    manifest, rows = msgpack.unpackb(data[8:-8]), []
+    decompress = DECOMPRESS[manifest["compression"]]
+    blocks = {1: blocks_of_version_1, 2: blocks_of_version_2}[manifest["version"]]
+    for count, record, checksum, values in blocks(folder, manifest):
+        assert xxhash.xxh3_64_intdigest(record) == checksum
+        rows += rows_of(decompress(record), count, values, decompress)
     assert len(rows) == manifest["rows"]
     return rows
 
 
-def rows_of(payload, expected_count):
-    at = 4 + int.from_bytes(payload[:4], "little")
-    count, layouts, sizes = msgpack.unpackb(payload[4:at])
+def blocks_of_version_1(folder, manifest):
+    index = struct.iter_unpack(BLOCK_IN_MANIFEST, manifest["index"])
+    for name, blocks in manifest["shards"]:
+        with open(folder / name, "rb") as shard:
+            for count, size, checksum in itertools.islice(index, blocks):
+                yield count, shard.read(size), checksum, None
+            assert not shard.read()
+
+
+def pages_and_shards(folder, manifest):
+    if not (directory := manifest["directory"]):
+        return struct.iter_unpack(PAGE, manifest["index"]), manifest["shards"]
+    data, pages = (folder / directory["name"]).read_bytes(), []
+    assert len(data) == directory["size"]
+    seed = xxhash.xxh3_64_intdigest(directory["name"].encode()) % 2**32
+    for number in range(directory["pages"]):
+        entry, checksum = struct.unpack_from("<120sQ", data, 128 * number)
+        assert xxhash.xxh3_64_intdigest(entry, seed + number) == checksum
+        pages.append(struct.unpack(PAGE, entry))
+    shards = data[128 * len(pages) :]
+    assert xxhash.xxh3_64_intdigest(shards) == directory["shards_checksum"]
+    return pages, msgpack.unpackb(shards)
+
+
+def blocks_of_version_2(folder, manifest):
+    pages, sizes = pages_and_shards(folder, manifest)
+    shards = {name: memoryview((folder / name).read_bytes()) for name, _ in sizes}
+    assert [[name, len(data)] for name, data in shards.items()] == sizes
+    before = [0, 0]
+    for name, offset, size, checksum, *firsts, table_size, blocks, rows, chunks in pages:
+        page = shards[name.rstrip(b"\0").decode()][offset : offset + size]
+        assert xxhash.xxh3_64_intdigest(page[-table_size:]) == checksum
+        names, entries = msgpack.unpackb(page[-table_size:])
+        entries = list(struct.iter_unpack(BLOCK_IN_TABLE, entries))
+        counts = [entry[0] for entry in entries]
+        assert (blocks, rows) == (len(counts), sum(counts))
+        assert (firsts, chunks) == (before, sum(-(-count // 64) for count in counts))
+        before = [before[0] + rows, before[1] + chunks]
+        for count, record_size, record_checksum, shard, start in entries:
+            yield count, bytes(page[:record_size]), record_checksum, shards[names[shard]][start:]
+            page = page[record_size:]
+        assert len(page) == table_size
+
+
+def units_of(values, width, in_planes, offset, listed, decompress):
+    """The planes of each unit."""
+    salt, counts, sizes = msgpack.unpackb(listed)
+    for number, (count, size) in enumerate(zip(counts, sizes, strict=True)):
+        unit, checksum = struct.unpack_from(f">{size}sQ", values, offset)
+        assert xxhash.xxh3_64_intdigest(unit, salt + number) == checksum
+        offset, data = offset + size + 8, decompress(unit)
+        if width == 1:
+            yield [data]
+        else:
+            yield [data[k * count :][:count] if in_planes else data[k::width] for k in range(width)]
+
+
+def rows_of(record, expected_count, block_values, decompress):
+    at = 4 + int.from_bytes(record[:4], "little")
+    count, layouts, described = msgpack.unpackb(record[4:at])
     assert count == expected_count
-    planes = [[] for _ in sizes]
+    planes = [[] for _ in described]
     for level in range(8):
-        for own, (_, width, size) in zip(planes, sizes, strict=True):
-            if level < width:
-                own.append(payload[at : at + size])
+        for own, (_, width, size, *units) in zip(planes, described, strict=True):
+            if level < width and not units:
+                own.append(record[at : at + size])
                 at += size
-    assert at == len(payload)
-    vectors = zip([base for base, _, _ in sizes], planes, strict=True)
+    assert at == len(record)
+    vectors = (
+        (base, [own] if own else units_of(block_values, *rest, decompress))
+        for own, (base, *rest) in zip(planes, described, strict=True)
+    )
     rows = [{} for _ in range(count)]
     for name, kind, dtype, shape in msgpack.unpackb(layouts):
         if kind in ("fixed", "object"):
@@ -67,7 +124,11 @@ def rows_of(payload, expected_count):
     return rows
 
 
-def vector(description, base, planes):
+def vector(description, base, pieces):
+    return [value for planes in pieces for value in values_of(description, base, planes)]
+
+
+def values_of(description, base, planes):
     dtype = np.dtype(description)
     if dtype.hasobject:
         return msgpack.unpackb(planes[0])

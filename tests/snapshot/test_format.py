@@ -21,7 +21,6 @@ import pipeline
 from pipeline import DataError, Ragged
 from pipeline.columns import Text
 from pipeline.columns.values import object_column
-from pipeline.snapshot.format.blocks import decode_blocks, encode_blocks
 
 NUMBERS = arrays.integer_dtypes() | arrays.unsigned_integer_dtypes() | st.just(np.dtype("f4"))
 JSON = st.recursive(
@@ -74,14 +73,6 @@ def test_a_reader_written_from_the_specification_agrees(table, compression):
         expected = as_lists(dataset)
         assert read_rows(Path(folder)) == expected
         assert as_lists(pipeline.read_snapshot(folder)) == expected
-
-
-@given(NUMBERS.flatmap(lambda d: st.lists(arrays.arrays(d, st.integers(1, 5)), min_size=1)))
-def test_blocks_of_different_widths_decode_together(vectors):
-    blocks = [encode_blocks({"x": v}, np.array([0, len(v)]), "none")[1][0] for v in vectors]
-    ((_, decoded),) = decode_blocks(blocks)
-    assert decoded["x"].dtype == vectors[0].dtype
-    assert decoded["x"].tobytes() == b"".join(vector.tobytes() for vector in vectors)
 
 
 @pytest.mark.parametrize(
@@ -148,7 +139,8 @@ def test_snappy_is_smaller_than_no_compression(tmp_path, ids):
     assert sizes["as-SNAPPY"] < sizes["as-"] == sizes["as-None"] == sizes["as-NONE"]
 
 
-def test_the_stored_snapshot_of_version_1(testdata):
+@pytest.mark.parametrize("sample", ["snapshot-v1", "snapshot-v2"])
+def test_the_stored_samples(testdata, sample):
     expected = [
         {
             "text": f"Zeile {i} ü",
@@ -158,8 +150,8 @@ def test_the_stored_snapshot_of_version_1(testdata):
         }
         for i in range(5)
     ]
-    stored = pipeline.read_snapshot(testdata / "snapshot-v1")
-    assert as_lists(stored) == read_rows(testdata / "snapshot-v1") == expected
+    stored = pipeline.read_snapshot(testdata / sample)
+    assert as_lists(stored) == read_rows(testdata / sample) == expected
     assert stored.spec["ids"] == (np.int32, (None,))
 
 
@@ -171,8 +163,8 @@ def rewrite_manifest(cache, **changes):
 
 def test_a_later_version_is_refused(cache, ids):
     ids.snapshot(cache).build()
-    rewrite_manifest(cache, version=2)
-    with pytest.raises(DataError, match="format version 2"):
+    rewrite_manifest(cache, version=3)
+    with pytest.raises(DataError, match="format version 3"):
         pipeline.read_snapshot(cache)
 
 

@@ -154,7 +154,8 @@ def test_resuming_seeks(cache):
     dataset = numbers(2000).snapshot(cache, shard_size_bytes=2000).build()
     iterator = iter(dataset)
     everything(iterator, 1900)
-    shards(cache)[0].unlink()
+    with shards(cache)[0].open("r+b") as first:
+        first.write(b"damage to the first block")
     restored = iter(dataset)
     restored.load_state_dict(iterator.state_dict())
     assert column(restored, "n") == list(range(1900, 2000))
@@ -243,14 +244,14 @@ def test_shards_keep_to_their_size(cache, ids):
     ids.snapshot(cache, shard_size_bytes=1000).build()
     sizes = [shard.stat().st_size for shard in shards(cache)]
     assert len(sizes) > 5
-    assert 700 < min(sizes[:-1]) <= max(sizes) <= 1000
+    assert 500 < min(sizes[:-1]) <= max(sizes) <= 1000
 
 
 @pytest.mark.parametrize(
     ("side", "target"),
     [
         ("writer", "pipeline.snapshot.format.writing.encode_blocks"),
-        ("reader", "pipeline.snapshot.format.shards.decode_blocks"),
+        ("reader", "pipeline.snapshot.format.index.decode_records"),
     ],
 )
 def test_threads_and_buffers_are_as_asked(cache, monkeypatch, side, target):

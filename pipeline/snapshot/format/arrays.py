@@ -39,7 +39,8 @@ def encode_array(flat: np.ndarray, borders: np.ndarray) -> Vector:
     return Vector([base] * len(spans), planes)
 
 
-def _byte_planes(integers: np.ndarray) -> tuple[int, list[memoryview]]:
+def _narrowed(integers: np.ndarray) -> tuple[int, int, np.ndarray]:
+    """A base, how many bytes the differences from it need, and those in a new array."""
     native = integers.astype(integers.dtype.newbyteorder("="), copy=False)
     unsigned, base = native.view(f"u{native.itemsize}"), 0
     largest = int(unsigned.max(initial=0))
@@ -47,12 +48,37 @@ def _byte_planes(integers: np.ndarray) -> tuple[int, list[memoryview]]:
         base = int(native.min())
         unsigned = unsigned + unsigned.dtype.type(-base)
         largest = int(unsigned.max())
-    rest = unsigned.astype(np.min_scalar_type(largest))
+    width = max(1, -(-largest.bit_length() // 8))
+    return base, width, unsigned.astype(np.min_scalar_type(largest))
+
+
+def _byte_planes(integers: np.ndarray) -> tuple[int, list[memoryview]]:
+    base, width, rest = _narrowed(integers)
     planes = [rest.astype(np.uint8).data]
-    for _ in range(8, largest.bit_length(), 8):
+    for _ in range(1, width):
         rest >>= rest.dtype.type(8)
         planes.append(rest.astype(np.uint8).data)
     return base, planes
+
+
+def encode_narrow(integers: np.ndarray) -> tuple[int, int, memoryview]:
+    """A base, a width in bytes, and each difference from the base in that many bytes."""
+    base, width, rest = _narrowed(integers)
+    digits = rest.astype(rest.dtype.newbyteorder("<"), copy=False).view(np.uint8)
+    return base, width, digits.reshape(-1, rest.itemsize)[:, :width].reshape(-1).data
+
+
+def decode_narrow(dtype: np.dtype, base: int, width: int, pieces: list[Any]) -> np.ndarray:
+    wide = np.min_scalar_type(256**width - 1).newbyteorder("<")
+    data = b"".join([*pieces, bytes(wide.itemsize - width)])
+    count = (len(data) - wide.itemsize) // width + 1
+    numbers = np.ndarray(count, wide, data, strides=(width,))
+    if width < wide.itemsize:  # Each number was read with the start of the next.
+        numbers = numbers & wide.type(256**width - 1)
+    values = numbers.astype(dtype)
+    if base:
+        values += dtype.type(base)
+    return values
 
 
 def decode_array(dtype: np.dtype, vector: Vector) -> np.ndarray:

@@ -1,14 +1,12 @@
-"""The compressors of a block."""
+"""The compressors. Each call takes many small items, since every call may hand over the GIL."""
 
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 COMPRESSIONS = ("zstd", "gzip", "snappy", "none")
 _TENSORFLOW_SPELLINGS = {"": "none", "auto": "zstd"}
-_OWN_TABLE_BYTES = 2048  # A shorter section does not repay a Huffman table of its own.
-
-Compress = Callable[[Sequence[Any]], Any]
+OWN_TABLE_BYTES = 4096  # A shorter section gains too little from a Huffman table of its own.
 
 
 def compression_named(name: str | None) -> str:
@@ -18,50 +16,61 @@ def compression_named(name: str | None) -> str:
     return known
 
 
-def compressor(compression: str, repetitive: bool) -> Compress:
-    """A function, for one thread, that compresses some vectors of bytes as one."""
+def compress(
+    compression: str, items: Sequence[Sequence[Any]], *, token_ids: bool = False
+) -> list[bytes]:
+    """Compresses each item by itself. An item is some sections of bytes, and is not empty."""
     if compression == "zstd":
-        return _zstd_compressor(repetitive)
+        return _zstd_frames(items, token_ids)
+    joined = map(b"".join, items)
     if compression == "gzip":
         import gzip
 
-        return lambda sections: gzip.compress(b"".join(sections), 1, mtime=0)
+        return [gzip.compress(item, 1, mtime=0) for item in joined]
     if compression == "snappy":
         import cramjam
 
-        return lambda sections: bytes(cramjam.snappy.compress_raw(b"".join(sections)))
-    return b"".join
+        return [bytes(cramjam.snappy.compress_raw(item)) for item in joined]
+    return list(joined)
 
 
-def _zstd_compressor(repetitive: bool) -> Compress:
+def _zstd_frames(items: Sequence[Sequence[Any]], token_ids: bool) -> list[bytes]:
     import zstandard
 
     # Token ids hardly repeat, so the search for matches is cut to the least that zstd allows.
-    search: dict[str, Any] = {} if repetitive else {"hash_log": 6, "min_match": 7}
+    search: dict[str, Any] = {"hash_log": 6, "min_match": 7} if token_ids else {}
     parameters = zstandard.ZstdCompressionParameters.from_level(1, **search)
     context = zstandard.ZstdCompressor(compression_params=parameters)
 
-    def compress(sections: Sequence[Any]) -> bytes:
+    def frame_of(sections: Sequence[Any]) -> bytes:
         frame, parts = context.compressobj(sum(map(len, sections))), []
         for section in sections[:-1]:
             parts.append(frame.compress(section))
-            if len(section) >= _OWN_TABLE_BYTES:  # Low and high bytes have unlike statistics.
+            if len(section) >= OWN_TABLE_BYTES:  # Low and high bytes have unlike statistics.
                 parts.append(frame.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK))
         return b"".join([*parts, frame.compress(sections[-1]), frame.flush()])
 
-    return compress
+    has_tables = any(len(item) > 1 and len(item[0]) >= OWN_TABLE_BYTES for item in items)
+    if not items or has_tables or "multi_compress_to_buffer" not in zstandard.backend_features:
+        return list(map(frame_of, items))
+    frames: Any = context.multi_compress_to_buffer([b"".join(item) for item in items])
+    return [frame.tobytes() for frame in frames]
 
 
-def decompressor(compression: str) -> Callable[[Any], Any]:
-    """A function for one thread."""
-    if compression == "zstd":
+def decompress(compression: str, items: list[Any]) -> list[memoryview]:
+    results: Any = items
+    if compression == "zstd" and items:
         import zstandard
 
-        return zstandard.ZstdDecompressor().decompress
-    if compression == "gzip":
-        return lambda data: zlib.decompress(data, 16 + zlib.MAX_WBITS)
-    if compression == "snappy":
+        context = zstandard.ZstdDecompressor()
+        if "multi_decompress_to_buffer" in zstandard.backend_features:
+            results = context.multi_decompress_to_buffer(items)
+        else:
+            results = map(context.decompress, items)
+    elif compression == "gzip":
+        results = (zlib.decompress(item, 16 + zlib.MAX_WBITS) for item in items)
+    elif compression == "snappy":
         import cramjam
 
-        return lambda data: bytes(cramjam.snappy.decompress_raw(bytes(data)))
-    return lambda data: data
+        results = (bytes(cramjam.snappy.decompress_raw(bytes(item))) for item in items)
+    return [memoryview(result) for result in results]

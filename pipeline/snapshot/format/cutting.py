@@ -24,8 +24,11 @@ _JOB_BYTES = 4 * BLOCK_BYTES
 
 
 def parts_of(stage: Stage) -> list[range | None]:
-    """The runs of source chunks that can be built apart. No block crosses from one to the next,
-    so a snapshot has the same blocks wherever it is built."""
+    """The runs of source chunks that different processes can build.
+
+    No block or page crosses from one part to the next, so a snapshot has the same blocks and pages
+    whether one process builds it or many.
+    """
     if not (chunks := stage.chunks):
         return [None]
     size = min(-(-len(chunks) // _PARTS), _MOST_CHUNKS_A_PART)
@@ -37,6 +40,7 @@ class Job(NamedTuple):
 
     tables: list[Table]
     borders: np.ndarray
+    opens_part: list[bool]  # For each block, whether it is the first of a part.
     value_bytes: int
     counts: Counts
 
@@ -45,15 +49,20 @@ class Job(NamedTuple):
 
 
 class _Cutter:
-    """A block is the rows that start in one stretch of `STORED_BLOCK_BYTES` of their part."""
+    """Collects rows into jobs.
+
+    Think of a part's rows as laid end to end, and divided into stretches of `STORED_BLOCK_BYTES`.
+    A block is the rows that start in one stretch.
+    """
 
     def __init__(self, part_starts: np.ndarray) -> None:
         self._part_starts = part_starts
-        self._part = self._offset = 0  # Where the next row starts, unless it opens a new part.
-        self._stretch = -1
+        self._part = self._stretch = -1  # Those of the latest row.
+        self._offset = 0  # Where the next row starts in its part, unless it opens a new one.
         self._held: list[Table] = []
         self._sizes: list[np.ndarray] = []
         self._starts: list[int] = []  # The first row of each held block. The last may still grow.
+        self._opens_part: list[bool] = []
         self._rows = self._bytes = 0
         self._counts: list[Counts] = []
 
@@ -62,7 +71,7 @@ class _Cutter:
         if not len(table := block.table):
             return
         sizes = table.row_bytes() + ROW_OVERHEAD
-        self._starts += (self._rows + self._block_starts(table, sizes)).tolist()
+        self._find_blocks(table, sizes)
         self._held.append(table)
         self._sizes.append(sizes)
         self._rows += len(table)
@@ -70,7 +79,7 @@ class _Cutter:
         if len(self._starts) > 1 and self._bytes >= _JOB_BYTES // 16:
             yield self._job(self._starts)
 
-    def _block_starts(self, table: Table, sizes: np.ndarray) -> np.ndarray:
+    def _find_blocks(self, table: Table, sizes: np.ndarray) -> None:
         offsets = offsets_of(sizes) + self._offset
         parts = np.searchsorted(self._part_starts, table.keys[:, CHUNK], "right")
         opens_part = np.diff(parts, prepend=self._part) != 0
@@ -79,7 +88,8 @@ class _Cutter:
         stretches = offsets[:-1] // STORED_BLOCK_BYTES
         opens_block = opens_part | (np.diff(stretches, prepend=self._stretch) != 0)
         self._part, self._offset, self._stretch = parts[-1], offsets[-1], stretches[-1]
-        return np.flatnonzero(opens_block)
+        self._starts += (self._rows + np.flatnonzero(opens_block)).tolist()
+        self._opens_part += opens_part[opens_block].tolist()
 
     def finish(self) -> Job:
         return self._job([*self._starts, self._rows])
@@ -93,7 +103,9 @@ class _Cutter:
             left = max(0, left - len(table))
         sizes = np.concatenate([np.zeros(0, np.int64), *self._sizes])[borders[-1] :]
         held_bytes = int(sizes.sum())
-        job = Job(tables, np.array(borders), self._bytes - held_bytes, add_counts(*self._counts))
+        blocks, counts = len(borders) - 1, add_counts(*self._counts)
+        opens_part, self._opens_part = self._opens_part[:blocks], self._opens_part[blocks:]
+        job = Job(tables, np.array(borders), opens_part, self._bytes - held_bytes, counts)
         self._held, self._sizes, self._counts = rest, [sizes], []
         self._starts, self._rows, self._bytes = [0], len(sizes), held_bytes
         return job

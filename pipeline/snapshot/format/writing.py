@@ -1,4 +1,4 @@
-"""Encodes blocks, and writes them to shards."""
+"""Encodes blocks, and writes them and the pages of their index to shards."""
 
 from __future__ import annotations
 
@@ -6,27 +6,19 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
-from xxhash import xxh3_64_intdigest
 
+from pipeline.columns.misfits import MISFITS
 from pipeline.columns.table import EMPTY, Columns
 from pipeline.engine.block import Counts
 from pipeline.engine.threads import Workers
-from pipeline.snapshot.format.blocks import Layout, encode_blocks, merge_layouts
+from pipeline.snapshot.format.blocks import EncodedBlocks, Layout, encode_blocks, merge_layouts
 from pipeline.snapshot.format.cutting import Job
-from pipeline.snapshot.format.manifest import INDEX_ENTRY, Manifest
+from pipeline.snapshot.format.manifest import Manifest
+from pipeline.snapshot.format.pages import NewPage, numbered_pages
 from pipeline.snapshot.options import WriteOptions, buffered
 from pipeline.snapshot.store.folders import Folder, NewFile
-
-
-class _Encoded(NamedTuple):
-    job: Job
-    table: Columns
-    layouts: list[Layout]
-    blocks: list[bytes]
-    entries: np.ndarray
 
 
 @dataclass
@@ -41,61 +33,72 @@ class ShardWriter:
     def __post_init__(self) -> None:
         self._file: NewFile | None = None
         self._pid = os.getpid()
-        self._shards: list[list] = []
-        self._index: list[bytes] = []
+        self._shards: list[list] = []  # The name and the size of each.
+        self._pending: list[bytes] = []  # The end of the last shard, not yet written.
+        self._page = NewPage()
+        self._pages: list[bytes] = []
         self._schema: list[Layout] = []
         self._counts: Counter[str] = Counter()
         self._value_bytes = 0
 
     def write(self, jobs: Iterable[Job], workers: Workers) -> Iterator[tuple[Columns, Counts]]:
-        """Yields each job's rows and counts once they are written."""
+        """Yields each job's rows and counts once its values are written."""
         share = buffered(self.options.buffer_size, lambda job: int(job.borders[-1]))
-        for job, table, layouts, blocks, index in workers.map(
+        for job, table, (layouts, records, values) in workers.map(
             self._encode, jobs, "snapshot", threads=self.options.threads, share=share
         ):
-            self._append(blocks)
-            self._index.append(index.tobytes())
-            self._schema = merge_layouts(self._schema, layouts)
+            blocks = zip(
+                job.opens_part, np.diff(job.borders).tolist(), records, values, strict=True
+            )
+            for opens_part, rows, record, own_values in blocks:
+                if opens_part or self._page.is_full:
+                    self._end_page()
+                self._page.add(rows, record, *self._append(own_values))
+            self._flush()
+            visible = [layout for layout in layouts if layout[0] != MISFITS]
+            self._schema = merge_layouts(self._schema, visible)
             self._counts.update(job.counts)
             self._value_bytes += job.value_bytes
             yield table, job.counts
 
-    def _encode(self, job: Job) -> _Encoded:
-        index = np.zeros(len(job.borders) - 1, INDEX_ENTRY)
-        if not len(index):
-            return _Encoded(job, EMPTY, [], [], index)
+    def _encode(self, job: Job) -> tuple[Job, Columns, EncodedBlocks]:
+        if len(job.borders) == 1:
+            return job, EMPTY, EncodedBlocks([], [], [])
         table = job.joined()
-        columns = table.columns
-        layouts, blocks = encode_blocks(columns, job.borders, self.options.compression)
-        index["rows"], index["size"] = np.diff(job.borders), list(map(len, blocks))
-        index["checksum"] = np.fromiter(map(xxh3_64_intdigest, blocks), np.uint64)
-        return _Encoded(job, Columns(columns, table.keys), layouts, blocks, index)
+        columns = table.stored
+        encoded = encode_blocks(columns, job.borders, self.options.compression)
+        return job, Columns(columns, table.keys), encoded
 
-    def _append(self, blocks: list[bytes]) -> None:
-        pending: list[bytes] = []
-        size = self._file.size if self._file else 0
-        for block in blocks:
-            if self._file is None or size + len(block) > self.options.shard_size_bytes:
-                self._flush(pending)
-                self._close()
-                self._shards.append([f"{self.stem}-{len(self._shards):08x}.shard", 0])
-                self._file, size = self.folder.create(self._shards[-1][0]), 0
-            pending.append(block)
-            size += len(block)
-            self._shards[-1][1] += 1
-        self._flush(pending)
+    def _end_page(self) -> None:
+        page, self._page = self._page, NewPage()
+        if content := page.content():
+            self._pages.append(page.entry(*self._append(content)))
 
-    def _flush(self, pending: list[bytes]) -> None:
-        if self._file and pending:
-            self._file.write(b"".join(pending))
-            pending.clear()
+    def _append(self, data: bytes) -> tuple[str, int]:
+        """Returns the name of the shard that takes the data, and where it starts there."""
+        offset = self._shards[-1][1] if self._shards else 0
+        is_full = data and offset and offset + len(data) > self.options.shard_size_bytes
+        if self._file is None or is_full:
+            self._close()
+            self._shards.append([f"{self.stem}-{len(self._shards):08x}.shard", 0])
+            self._file, offset = self.folder.create(self._shards[-1][0]), 0
+        self._pending.append(data)
+        self._shards[-1][1] += len(data)
+        return self._shards[-1][0], offset
+
+    def _flush(self) -> None:
+        if self._file and self._pending:
+            self._file.write(b"".join(self._pending))
+            self._pending.clear()
 
     def _close(self) -> None:
+        self._flush()
         if self._file:
             self._file.finish()
             self._file = None
 
     def finish(self) -> Manifest:
+        self._end_page()
         self._close()
         return Manifest(
             self.options.compression,
@@ -104,7 +107,7 @@ class ShardWriter:
             dict(self._counts),
             self._value_bytes,
             self._shards,
-            b"".join(self._index),
+            numbered_pages(self._pages),
         )
 
     def __enter__(self) -> ShardWriter:

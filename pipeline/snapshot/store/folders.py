@@ -244,16 +244,15 @@ class RemoteFolder(Folder):
         return self._store.cat_file(self.path_of(name))
 
     def range_reader(self, name: str) -> ReadRanges:
-        store, path = self._store, self.path_of(name)
+        return lambda starts, stops: self.read_ranges([name] * len(starts), starts, stops)
 
-        def read(starts: list[int], stops: list[int]) -> list[bytes]:
-            parts = store.cat_ranges([path] * len(starts), starts, stops)  # All at once.
-            for part in parts:
-                if isinstance(part, Exception):
-                    raise part
-            return parts
-
-        return read
+    def read_ranges(self, names: list[str], starts: list[int], stops: list[int]) -> list[bytes]:
+        """A range of each named file. The requests overlap."""
+        parts = self._store.cat_ranges(list(map(self.path_of, names)), starts, stops)
+        for part in parts:
+            if isinstance(part, Exception):
+                raise part
+        return parts
 
     def create(self, name: str) -> NewFile:
         return _Upload(self._store, self.path_of(name))

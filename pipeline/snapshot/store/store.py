@@ -9,7 +9,9 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from pipeline.errors import DataError
-from pipeline.snapshot.format.manifest import REMEDY, Manifest
+from pipeline.snapshot.format.directory import shard_sizes, with_directory
+from pipeline.snapshot.format.manifest import FORMAT_VERSION, Manifest
+from pipeline.snapshot.format.shards import check_size
 from pipeline.snapshot.options import DEFAULT_EXPIRY_SECONDS
 from pipeline.snapshot.store.claims import Claim, Role, dead_runs, live_claims, new_id
 from pipeline.snapshot.store.folders import Folder
@@ -67,7 +69,7 @@ class Store:
         for name in self.folder.names():
             if name.endswith(".part") and _RUN_FILE.fullmatch(name):
                 with suppress(DataError):  # That part is built again.
-                    if part := self.load(name):
+                    if (part := self.load(name)) and part.version == FORMAT_VERSION:
                         found[name] = part
         return found
 
@@ -112,10 +114,13 @@ class Store:
         `FileExistsError`, because another writer came first.
         """
         check_sizes(self.shards_written, manifest)
-        if manifest.shards:
+        manifest = with_directory(manifest, self.shards_written, run)
+        if manifest.num_shards:
             self.shards_written.sync()
-        names = [*self.receipts(), *(old.shard_sizes if isinstance(old, Manifest) else ())]
-        if isinstance(old, DataError):
+        names = [*self.receipts()]
+        if isinstance(old, Manifest) and not old.directory:
+            names += dict(old.shards)
+        elif old:  # Its list of shards is damaged, or is in a file that may be.
             names += self.shards_written.names()
         runs = {*filter(None, map(run_of, names)), *dead_runs(self.folder, self.expiry_seconds)}
         replaced = sorted(runs)
@@ -149,17 +154,5 @@ def latest_in(root: Folder) -> str | None:
 
 
 def check_sizes(folder: Folder, manifest: Manifest) -> None:
-    for name, expected in manifest.shard_sizes.items():
+    for name, expected in shard_sizes(folder, manifest).items():
         check_size(folder, name, expected)
-
-
-def check_size(folder: Folder, name: str, expected: int) -> None:
-    try:
-        size = folder.size(name)
-    except FileNotFoundError:
-        raise DataError(f"{folder.path_of(name)}: this shard is missing; {REMEDY}") from None
-    if size != expected:
-        raise DataError(
-            f"{folder.path_of(name)}: this shard has {size} bytes, and was written with"
-            f" {expected}; {REMEDY}"
-        )

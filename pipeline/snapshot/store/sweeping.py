@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 
 from pipeline.errors import DataError
+from pipeline.snapshot.format.directory import shard_sizes
 from pipeline.snapshot.format.manifest import Manifest
 from pipeline.snapshot.store.claims import (
     CACHE_SECONDS,
@@ -50,16 +51,17 @@ def leftovers(
     alive = {*store.writers(), *(run for run in runs if is_locked(store.folder, run))} - {*ended}
     dead = {*ended, *dead_runs(store.folder, max(store.expiry_seconds, CACHE_SECONDS))}
     receipts = store.receipts()
-    needed: set[str] = set()
+    published: set[str] = set()
     if manifest := store.load() if keep_finished else None:
-        needed.update(manifest.shard_sizes)
+        published.update(shard_sizes(store.shards_written, manifest))
         dead.update(manifest.about.get("replaces", ()))
     elif keep_finished and MANIFEST in listed[store.folder]:
         return []
+    needed = set(published)
     if alive or not (thorough or manifest):
-        needed.update(receipts, *(part.shard_sizes for part in receipts.values()))
+        needed.update(receipts, *(dict(part.shards) for part in receipts.values()))
     # A manifest whose shards have gone has probably been replaced, out of this host's sight.
-    is_current = manifest and set(manifest.shard_sizes) <= set(listed[store.shards_written])
+    is_current = manifest and published <= set(listed[store.shards_written])
 
     def is_garbage(folder: Folder, name: str, run: str) -> bool:
         if run in alive or name in needed:
@@ -109,7 +111,7 @@ def sweep(store: Store, own: Claim | None = None) -> None:
 
 def sweep_after_losers(store: Store, manifest: Manifest) -> None:
     """For a reader. Thousands may open one snapshot, so none lists a large folder."""
-    if len(manifest.shards) <= _MOST_LISTED_SHARDS and any(map(is_claim, store.folder.names())):
+    if manifest.num_shards <= _MOST_LISTED_SHARDS and any(map(is_claim, store.folder.names())):
         sweep(store)
 
 

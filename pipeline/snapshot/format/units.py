@@ -1,0 +1,228 @@
+"""Units: the small pieces in which values are stored, each compressed and checksummed by itself."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import chain, groupby, pairwise
+from math import prod
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import msgpack
+import numpy as np
+from xxhash import xxh3_64_digest, xxh32_intdigest
+
+from pipeline.columns.scattered import Location
+from pipeline.columns.spans import are_end_to_end, merged_spans, offsets_of, span_indices
+from pipeline.snapshot.format.arrays import (
+    Vector,
+    decode_array,
+    decode_narrow,
+    encode_array,
+    encode_narrow,
+    is_narrowed,
+)
+from pipeline.snapshot.format.compression import OWN_TABLE_BYTES, compress, decompress
+from pipeline.snapshot.format.shards import Allowance, ShardFiles
+
+# A unit is about as large as a row, within these limits. Smaller ones would compress worse and
+# decode more slowly, and larger ones would make a rank read more of other ranks' rows.
+LEAST_UNIT_BYTES, MOST_UNIT_BYTES = 2048, 8192
+TOKEN_BYTES = 4  # What an integer counts as, whatever its dtype.
+
+_CHECKSUM_BYTES = 8
+_CROWDED_UNIT_ROWS = 64  # With this many rows in a unit, every rank needs nearly every unit.
+_OBJECT_BYTES = 256
+_KEPT_BYTES = Allowance(256 << 20)
+
+
+class UnitList(NamedTuple):
+    """What the index says of one column's units in one block."""
+
+    base: int
+    width: int  # How many bytes an integer takes. For other values it is 1.
+    in_planes: bool  # Otherwise each integer's bytes lie together.
+    offset: int  # Where the first unit starts among the block's values.
+    packed: bytes  # The salt, the counts and the sizes. A plan has no need to unpack them.
+
+
+def unit_borders(
+    offsets: np.ndarray, value_bytes: float, longest: int | None, block_borders: np.ndarray
+) -> np.ndarray:
+    """Where to cut the values of rows that start at `offsets`.
+
+    A unit starts where a row starts, or a multiple of `longest` values into a row. Rows that
+    `pack` splits at such a multiple then share no unit.
+    """
+    starts = offsets[:-1]
+    if longest:
+        pieces = -(-np.diff(offsets) // longest)
+        starts = np.repeat(starts, pieces) + longest * span_indices(0, pieces)
+    mean_row_bytes = offsets[-1] * value_bytes / (len(offsets) - 1)
+    stretch = max(1, int(np.clip(mean_row_bytes, LEAST_UNIT_BYTES, MOST_UNIT_BYTES) / value_bytes))
+    return np.union1d(starts[np.diff(starts // stretch, prepend=-1) != 0], block_borders)
+
+
+def add_units(
+    flat: np.ndarray,
+    borders: np.ndarray,
+    block_borders: np.ndarray,
+    stored: list[bytes],
+    compression: str,
+    *,
+    token_ids: bool,
+) -> list[UnitList]:
+    """Appends each block's units to its entry in `stored`, and describes them."""
+    counts, described = np.diff(borders).tolist(), []
+    # Planes compress better only if each has its own Huffman table, and they decode more slowly.
+    if in_planes := not is_narrowed(flat.dtype) or len(flat) >= OWN_TABLE_BYTES * len(counts):
+        vector = encode_array(flat, borders)
+        base, width = next(iter(vector.bases), 0), len(vector.planes)
+        contents = list(zip(*vector.planes, strict=True))
+    else:
+        base, width, data = encode_narrow(flat)
+        contents = [(data[start:stop],) for start, stop in pairwise((borders * width).tolist())]
+    units = compress(compression, contents, token_ids=token_ids)
+    for block, (first, end) in enumerate(pairwise(borders.searchsorted(block_borders).tolist())):
+        own = units[first:end]
+        # The salt ties each checksum to its place, so that a sound unit from elsewhere fails too.
+        salt = xxh32_intdigest(b"".join(own))
+        packed = msgpack.packb([salt, counts[first:end], list(map(len, own))])
+        described.append(UnitList(base, width, in_planes, len(stored[block]), packed))
+        checksums = (xxh3_64_digest(unit, salt + number) for number, unit in enumerate(own))
+        stored[block] += b"".join(chain.from_iterable(zip(own, checksums, strict=True)))
+    return described
+
+
+class UnitSource(NamedTuple):
+    """Where the values of some blocks lie, and how they will be asked for."""
+
+    files: ShardFiles
+    compression: str
+    shards: np.ndarray  # For each block, the number of its shard and where its values start there.
+    offsets: np.ndarray
+    all_wanted: bool  # Whether this process is likely to ask for every row in the end.
+
+
+class _Units(NamedTuple):
+    """One entry for each unit of a store."""
+
+    borders: np.ndarray  # In values. It has one entry more.
+    blocks: np.ndarray
+    offsets: np.ndarray
+    sizes: np.ndarray
+    seeds: np.ndarray
+
+
+class UnitStore:
+    """A `Store` of one column's values in some blocks. It reads the units that hold what is asked.
+
+    A shuffle asks for a block's rows a few at a time. So where all units will be needed in the
+    end, the store reads them at once, and keeps them for as long as a window refers to it.
+    """
+
+    def __init__(
+        self,
+        source: UnitSource,
+        lists: Sequence[Sequence[Any]],
+        dtype: np.dtype,
+        shape: tuple[int, ...],
+        rows: int,
+    ) -> None:
+        self._source, self._rows, self.dtype, self.shape = source, rows, dtype, shape
+        self._lists = lists
+        self._kept: np.ndarray | None = None
+        self._lock = threading.Lock()
+
+    @property
+    def location(self) -> Location:
+        return self._source.files.location if self._kept is None else "disk"
+
+    def read(self, starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        if self._kept is not None:
+            return self._kept, starts
+        if not lengths.any():
+            return np.empty((0, *self.shape[1:]), self.dtype), lengths
+        if are_end_to_end(starts, lengths):  # A reader that goes in order needs nothing kept.
+            values, first = self._read_spans(starts[:1], starts[-1:] + lengths[-1])
+            return values, starts + (first - starts[0])
+        if (kept := self._keep()) is not None:
+            return kept, starts
+        filled = lengths > 0
+        starts = np.where(filled, starts, starts[filled.argmax()])
+        return self._read_spans(starts, starts + np.maximum(lengths, 1))
+
+    def _keep(self) -> np.ndarray | None:
+        """All the values, if keeping them is worth it and there is room."""
+        count = len(self._units.sizes)
+        crowded = self._rows >= _CROWDED_UNIT_ROWS * count
+        if not (crowded or self._source.all_wanted):
+            return None
+        with self._lock:
+            if self._kept is None and (crowded or self._take_room()):
+                self._kept = self._decoded(np.arange(count))
+        return self._kept
+
+    def _take_room(self) -> bool:
+        """A mixture of hundreds of snapshots cannot keep the values of all their windows."""
+        size = prod(self.shape) * (_OBJECT_BYTES if self.dtype.hasobject else self.dtype.itemsize)
+        return _KEPT_BYTES.grant(self, size)
+
+    def _read_spans(self, starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The values of the units that these spans touch, and where each span starts in them."""
+        borders = self._units.borders
+        firsts, ends = borders.searchsorted(starts, "right") - 1, borders.searchsorted(stops)
+        firsts, ends, run = merged_spans(firsts, ends, 0)
+        shifts = offsets_of(borders[ends] - borders[firsts])[:-1] - borders[firsts]
+        return self._decoded(span_indices(firsts, ends - firsts)), starts + shifts[run]
+
+    @cached_property
+    def _units(self) -> _Units:
+        *_, offsets, packed = zip(*self._lists, strict=True)
+        salts, counts, sizes = zip(*map(msgpack.unpackb, packed), strict=True)
+        in_block = np.fromiter(map(len, counts), np.int64)
+        blocks = np.repeat(np.arange(len(counts), dtype=np.int32), in_block)
+        stored = np.fromiter(chain.from_iterable(sizes), np.int64) + _CHECKSUM_BYTES
+        ends = offsets_of(stored)
+        origins = self._source.offsets + offsets - ends[offsets_of(in_block)[:-1]]
+        return _Units(
+            offsets_of(np.fromiter(chain.from_iterable(counts), np.int64)) // prod(self.shape[1:]),
+            blocks,
+            ends[:-1] + origins[blocks],
+            stored,
+            span_indices(np.array(salts), in_block),
+        )
+
+    def _payloads(self, numbers: np.ndarray) -> list[memoryview]:
+        """Reads, checks and decompresses these units."""
+        source, units = self._source, self._units
+        shards, offsets = source.shards[units.blocks[numbers]], units.offsets[numbers]
+        pieces = source.files.read(shards, offsets, units.sizes[numbers])
+        bodies = [piece[:-_CHECKSUM_BYTES] for piece in pieces]
+        found = list(map(xxh3_64_digest, bodies, units.seeds[numbers].tolist()))
+        stored = [piece[-_CHECKSUM_BYTES:] for piece in pieces]
+        if b"".join(found) != b"".join(stored):
+            wrong = next(i for i, checksum in enumerate(found) if stored[i] != checksum)
+            raise source.files.damaged(shards[wrong], offsets[wrong])
+        return decompress(source.compression, bodies)
+
+    def _decoded(self, numbers: np.ndarray) -> np.ndarray:
+        """The values of these units, end to end."""
+        encodings = [each[:3] for each in self._lists]
+        own = map(encodings.__getitem__, self._units.blocks[numbers].tolist())
+        runs = groupby(zip(own, self._payloads(numbers), strict=True), itemgetter(0))
+        parts = [_values(self.dtype, *how, [payload for _, payload in run]) for how, run in runs]
+        values = parts[0] if len(parts) == 1 else np.concatenate(parts, dtype=self.dtype)
+        return values.reshape(-1, *self.shape[1:])
+
+
+def _values(
+    dtype: np.dtype, base: int, width: int, in_planes: bool, payloads: list[memoryview]
+) -> np.ndarray:
+    if not in_planes:
+        return decode_narrow(dtype, base, width, payloads)
+    sized = [(payload, len(payload) // width) for payload in payloads]
+    planes = [[payload[k * n : (k + 1) * n] for payload, n in sized] for k in range(width)]
+    return decode_array(dtype, Vector([base] * len(payloads), planes))
