@@ -213,14 +213,13 @@ class UnitStore:
         encodings = [each[:3] for each in self._lists]
         own = map(encodings.__getitem__, self._units.blocks[numbers].tolist())
         runs = groupby(zip(own, self._payloads(numbers), strict=True), itemgetter(0))
-        parts = [_values(self.dtype, *how, [payload for _, payload in run]) for how, run in runs]
+        parts = [_values(self.dtype, how, [payload for _, payload in run]) for how, run in runs]
         values = parts[0] if len(parts) == 1 else np.concatenate(parts, dtype=self.dtype)
         return values.reshape(-1, *self.shape[1:])
 
 
-def _values(
-    dtype: np.dtype, base: int, width: int, in_planes: bool, payloads: list[memoryview]
-) -> np.ndarray:
+def _values(dtype: np.dtype, encoding: Sequence[Any], payloads: list[memoryview]) -> np.ndarray:
+    base, width, in_planes = encoding
     if not in_planes:
         return decode_narrow(dtype, base, width, payloads)
     sized = [(payload, len(payload) // width) for payload in payloads]
