@@ -50,7 +50,7 @@ class PartBuilder:
         if self.run not in _runs_here:
             _runs_here.add(self.run)
             walk.code.forget_results()
-        return Recorder(walk.code, self.store.root.path)
+        return Recorder(self.stage, walk.code, self.store.root.path)
 
     def __call__(self, number: int) -> bytes:
         # An executor may run a task twice, so each attempt has files of its own.

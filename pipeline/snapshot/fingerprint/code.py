@@ -9,13 +9,18 @@ from functools import cache, lru_cache, partial
 from types import CodeType, FunctionType
 from typing import Any, Literal, NamedTuple
 
+from pipeline import errors
 from pipeline.snapshot.fingerprint.watched import stamp_of
+from pipeline.tokenizers import base
 
 _PACKAGE = __name__.partition(".")[0]
 # The last release that changed what some recipe yields. Raising it rebuilds every snapshot.
 _LAST_CHANGE_OF_OUTPUT = "0.2.0"
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
-_OUR_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+# An editable install may keep the tokenizers apart from the rest.
+_OUR_FOLDERS = tuple(
+    os.path.join(os.path.dirname(module.__file__ or __file__), "") for module in (errors, base)
+)
 _INSTALLED = frozenset({"site-packages", "dist-packages"})
 # Code that uses only these packages, and none of these names, reads nothing from outside.
 _SELF_CONTAINED = frozenset(
@@ -31,7 +36,7 @@ Origin = Literal["ours", "standard", "installed", "own"]
 def origin_of(path: str) -> Origin:
     """Whose file this is. NumPy is standard, since it opens its files through Python."""
     parts = path.split(os.sep)
-    if path.startswith(_OUR_FOLDER):
+    if path.startswith(_OUR_FOLDERS):
         return "ours"
     if not _INSTALLED.isdisjoint(parts):
         return "standard" if f"-packages{os.sep}numpy{os.sep}" in path else "installed"

@@ -101,8 +101,10 @@ def _content_digest(thing: Thing, stamp: str) -> str:
     with suppress(OSError, ValueError, SyntaxError, RecursionError):
         file = File.at(thing.path())
         if file.size > LARGEST_DIGESTED_BYTES:
-            # No compiled library is built again with the very same size and headers.
-            return file.sample_digest() if thing.kind == "module" else ""
+            # Reading all of it would be slow. A library that is built again has other headers, and
+            # an edit moves the time of modification, which a copy can keep.
+            modified = "" if thing.kind == "module" else os.stat(file.path).st_mtime_ns
+            return f"{file.sample_digest()}{modified}"
         with open(file.path, "rb") as stream:
             content = stream.read()
         if thing.kind == "module" and file.path.endswith(".py") and origin_of(file.path) == "own":

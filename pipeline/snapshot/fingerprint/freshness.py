@@ -36,7 +36,7 @@ class Watch:
         settle(file.path for file in parts.files)
         parts.code.forget_results()
         self.named = stamps_of_named(parts.possible_paths())
-        self.recorder = Recorder(parts.code, snapshots)
+        self.recorder = Recorder(recipe.stage, parts.code, snapshots)
         self._recipe, self._effects = recipe, Effects(parts.code.roots)
 
     def finish(
@@ -85,7 +85,7 @@ def _check_unrecorded(
 ) -> str | None:
     """A snapshot of release 0.3.0 stands if what its functions use now is older than it is."""
     recipe.parts.code.forget_results()
-    recorder = Recorder(recipe.parts.code, path)
+    recorder = Recorder(recipe.stage, recipe.parts.code, path)
     outputs = first_outputs(recipe.stage, None, recorder)
     have_state, used = effects.note(), recorder.used.without_outputs()
     named = set(map(os.path.abspath, manifest.watched))

@@ -19,6 +19,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 from weakref import WeakSet
 
+from pipeline.engine.stage import Stage
 from pipeline.snapshot.fingerprint.code import UserCode, origin_of
 from pipeline.snapshot.fingerprint.dependencies import (
     LARGEST_DIGESTED_BYTES,
@@ -42,9 +43,12 @@ _busy = threading.local()  # A recorder's own reads raise events too.
 
 
 class Recorder:
-    def __init__(self, code: UserCode, snapshots: str) -> None:
-        """Nothing under `snapshots`, the path of the snapshot itself, counts."""
+    def __init__(self, stage: Stage, code: UserCode, snapshots: str) -> None:
+        """`code` is that of `stage`. Nothing under `snapshots`, the path of the snapshot itself, counts."""
         self.code, self.used = code, Dependencies()
+        # What `from_iterable` was given runs under its frames, even if it is a library's generator.
+        iterates = any(isinstance(each, iterable.FromIterable) for each in stage.lineage())
+        self._runner = iterable.__file__ if iterates else None
         self._ignored = (*_NOT_DATA, os.path.join(snapshots, ""))
         self._threads: WeakSet[threading.Thread] = WeakSet()
         self._sources: set[str] = set()  # The files of code that ran, beyond the fingerprint's.
@@ -66,8 +70,7 @@ class Recorder:
     def owns(self, frame: FrameType | None) -> bool:
         while frame:
             code = frame.f_code
-            # What `from_iterable` was given runs there, even if it is a library's generator.
-            if id(code) in self.code.objects or code.co_filename == iterable.__file__:
+            if id(code) in self.code.objects or code.co_filename == self._runner:
                 return True
             if _is_library_import(frame):  # What that reads is mostly about the host.
                 return False

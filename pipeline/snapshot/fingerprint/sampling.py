@@ -11,9 +11,10 @@ import sys
 import threading
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
+from functools import lru_cache
 from itertools import islice
 from pathlib import PurePath
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, TypeVar
 
 from pipeline.snapshot.fingerprint.code import origin_of
@@ -112,7 +113,7 @@ class Sampler:
             self._used.incomplete |= self._recorder.owns(frame)
 
     def _guess(self, frame: FrameType, values: Iterable[Any], *, folders: bool = False) -> None:
-        for path in _paths_in(values):
+        for path in _paths_in(values, depth=int(_may_read(frame.f_code))):
             if folders and os.sep in path.strip("./") and os.path.isdir(path):
                 key = os.path.join(path, "")
             else:
@@ -147,6 +148,13 @@ class Sampler:
                 self._copies_variables = self._used.incomplete = True
             elif not self._copies_variables:
                 self._recorder.note(Thing("variable", frame.f_locals["key"]))
+
+
+@lru_cache(1024)
+def _may_read(code: CodeType) -> bool:
+    """Whether to look inside containers. A row may hold a path that is only passed along."""
+    names = " ".join([code.co_name, *code.co_names]).lower()
+    return any(word in names for word in ("open", "read", "load", "file", "map", "model"))
 
 
 def _locals_of(frame: FrameType) -> list[Any]:

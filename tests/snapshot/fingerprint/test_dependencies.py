@@ -5,6 +5,7 @@ import logging
 import multiprocessing
 import os
 import sqlite3
+import subprocess
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -267,6 +268,36 @@ def test_paths_in_the_data(start, reader):
     assert stored(start(program)) == stored(start(program))
     write("2", paths[-1])
     assert stored(start(program))[0][-1] == "2"
+
+
+def test_a_path_that_is_only_passed_along_does_not_count(start):
+    text("1")
+    write_lines(Path("list.txt"), ["shelf/x.txt"])
+    program = (
+        "def recipe(numbers):\n"
+        " return pipeline.read_text('list.txt').map(lambda row: {**row, 'n': len(row['text'])})"
+    )
+    first = stored(start(program))
+    text("22")
+    assert stored(start(program)) == first
+
+
+def test_many_processes_that_find_it_out_of_date_write_it_once(start):
+    start(CASES["a command that finds its own file"][1])
+    script = (
+        "import pipeline, program\n"
+        "dataset = program.recipe(pipeline.from_arrays({'n': [0]})).snapshot('cache').shuffle()\n"
+        "print(*(row['n'] for row in dataset))"
+    )
+    variables = os.environ | {"PYTHONPATH": str(Path(pipeline.__file__).parents[1])}
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    for version in "12":
+        text(version)
+        command = [sys.executable, "-c", script]
+        ranks = [subprocess.Popen(command, env=variables, **options) for _ in range(4)]
+        outputs = [rank.communicate()[0] for rank in ranks]
+        assert [output.split()[-1] for output in outputs] == [version] * 4
+    assert "".join(outputs).count("is written again") == 1
 
 
 @pytest.mark.parametrize("kind", ["threads", "processes"])
