@@ -44,7 +44,7 @@ _busy = threading.local()  # A recorder's own reads raise events too.
 
 class Recorder:
     def __init__(self, stage: Stage, code: UserCode, snapshots: str) -> None:
-        """`code` is that of `stage`. Nothing under `snapshots`, the path of the snapshot itself, counts."""
+        """`code` is that of `stage`. Nothing under `snapshots`, their own path, counts."""
         self.code, self.used = code, Dependencies()
         # What `from_iterable` was given runs under its frames, even if it is a library's generator.
         iterates = any(isinstance(each, iterable.FromIterable) for each in stage.lineage())

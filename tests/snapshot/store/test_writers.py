@@ -19,7 +19,7 @@ from snapshot.looking import leftovers, manifests, shards
 import pipeline
 from pipeline import DataError
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 
 WRITER = """
 import os, resource, sys, time, numpy, pipeline
@@ -50,7 +50,7 @@ def paused_writer(cache, extra=""):
 
 
 def test_random_kills_and_races():
-    command = [sys.executable, Path(__file__).with_name("crashes.py"), "--kills=12", "--races=4"]
+    command = [sys.executable, Path(__file__).parents[1] / "crashes.py", "--kills=12", "--races=4"]
     report = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(ROOT)}, text=True)
     assert sum(int(line.split()[0]) for line in report.splitlines()) == 16
 
