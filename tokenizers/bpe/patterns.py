@@ -72,19 +72,23 @@ def word_starts(data: np.ndarray, like_gpt2: bool) -> np.ndarray:
 
     The text on either side of such a place splits alone as it does together:
 
-        "if (x) {\\n    y.z;"  ->  "if", " (x", ")", " {", "\\n   ", " y", ".z", ";"
+        "if (x) {\\n    y.z;"  ->  "if", " (", "x", ")", " {", "\\n   ", " y", ".", "z", ";"
     """
     before, own, after = slice(1, -2), slice(2, -1), slice(3, None)
-    is_digit = _in_range(data, "0", "9")
-    is_alphanumeric = _in_range(data | 0x20, "a", "z") | is_digit
-    is_graphic = _in_range(data, "!", "~")
+    is_digit, is_letter = _in_range(data, "0", "9"), _in_range(data | 0x20, "a", "z")
+    is_graphic, is_apostrophe = _in_range(data, "!", "~"), data == ord("'")
     is_blank = (data == ord(" ")) | (data == ord("\t"))
     if like_gpt2:
         is_blank |= (data == ord("\n")) | (data == ord("\r"))
 
-    # Letters and digits end at any other ASCII, except that an apostrophe may begin "'s".
-    may_continue = is_alphanumeric | (data == ord("'")) | (data > 0x7F)
-    starts = is_alphanumeric[before] & ~may_continue[own]
+    # A run of letters or of digits ends at any other ASCII, though "'s" may follow letters.
+    is_ascii = data[own] <= 0x7F
+    starts = is_letter[before] & ~(is_letter | is_apostrophe)[own]
+    starts |= is_digit[before] & ~is_digit[own]
+    starts &= is_ascii
+    # Digits never join the punctuation before them, and under GPT-2's pattern nor do letters.
+    is_mark = is_graphic[before] & ~(is_letter | is_digit | is_apostrophe)[before]
+    starts |= is_mark & (is_digit[own] | is_letter[own] if like_gpt2 else is_digit[own])
 
     # The first blank of a run starts a piece. So does the last, unless digits follow, which some
     # models split off beforehand.
