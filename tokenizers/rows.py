@@ -142,3 +142,11 @@ def slices_of_size(lengths: np.ndarray, size: int) -> list[slice]:
     count = -(-total // size)
     cuts = np.searchsorted(np.cumsum(lengths), np.arange(1, count) * (total / count), "right")
     return [slice(*run) for run in pairwise(sorted({0, *cuts.tolist(), len(lengths)}))]
+
+
+def is_any_of(data: np.ndarray, values: bytes) -> np.ndarray:
+    # A comparison is some thirty times quicker than a look-up in a table of bytes.
+    found = data == values[0]
+    for value in values[1:]:
+        found |= data == value
+    return found

@@ -9,7 +9,7 @@ import numpy as np
 
 from pipeline.columns import Bytes, Ragged, Text
 from pipeline.tokenizers.parts import PART_BYTES
-from pipeline.tokenizers.rows import Room, rows_holding, spaced
+from pipeline.tokenizers.rows import Room, is_any_of, rows_holding, spaced
 from pipeline.tokenizers.search.trie import NO_ID, PieceTrie
 
 # Unicode's White_Space, which is what the library strips. Python's own idea of it is wider.
@@ -44,7 +44,7 @@ class AddedTokens:
 
     def __init__(self, tokens: Sequence[Mapping[str, Any]], splits_specials: bool) -> None:
         contents = Bytes.from_rows(token["content"] for token in tokens)
-        self._first_bytes = set(contents.buffer.take(contents.starts).tolist())
+        self._first_bytes = bytes(set(contents.buffer.take(contents.starts).tolist()))
         self._trie = PieceTrie(contents, np.arange(len(tokens)), np.full(256, NO_ID))
         self._ids, self._strips_left, self._strips_right, is_special = (
             np.array([token[key] for token in tokens], int)
@@ -86,9 +86,7 @@ class AddedTokens:
         found, start = [np.zeros((3, 0), np.intp)], 0
         while start < len(data):
             stretch = data[start : start + PART_BYTES]
-            may_start = np.zeros(len(stretch), bool)
-            for byte in self._first_bytes:
-                may_start |= stretch == byte
+            may_start = is_any_of(stretch, self._first_bytes)
             places, ends, tokens = self._longest_at(data[start:], np.flatnonzero(may_start))
             chosen = _from_left_to_right(places, ends)
             found.append(np.stack([places[chosen] + start, ends[chosen] + start, tokens[chosen]]))
@@ -99,7 +97,7 @@ class AddedTokens:
     def _longest_at(self, data: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, ...]:
         """Those of the places at which a token starts, and the end and index of the longest."""
         trie = self._trie
-        longest = np.zeros(min(len(data), PART_BYTES), np.int32)
+        longest = np.empty(min(len(data), PART_BYTES), np.int32)
         longest[places] = trie.singles(data.take(places))
         for starts, numbers in trie.walk(data, places):
             longest[starts] = np.maximum(longest.take(starts), numbers)

@@ -41,7 +41,7 @@ class Splitter:
             self._templates.append(self._template_of(pattern))
         self._codes = np.zeros(0x110000, np.uint8)
         self._code_of_matches: dict[tuple[bool, ...], int] = {}
-        self._learn(np.arange(128))
+        self._learn(list(range(128)))
 
     def split(self, words: Bytes) -> tuple[Bytes, np.ndarray]:
         """The pieces of all the words, and the borders of each word's pieces among them."""
@@ -69,13 +69,13 @@ class Splitter:
         wide = data[(data > 0x7F) & (data < TEXT_END)].tobytes().decode().encode("utf-32-le")
         points[(firsts > 0x7F) & (firsts < TEXT_END)] = own = np.frombuffer(wide, "<u4")
         if len(unseen := own[self._codes.take(own) == _UNSEEN]):
-            self._learn(np.unique(unseen))
+            self._learn(list(set(unseen.tolist())))
         codes = self._codes.take(points)
         codes[firsts == _WORD_END], codes[firsts == TEXT_END] = _BORDER, _END
         return codes
 
-    def _learn(self, points: np.ndarray) -> None:
-        characters, known = "".join(map(chr, points.tolist())), self._code_of_matches
+    def _learn(self, points: list[int]) -> None:
+        characters, known = "".join(map(chr, points)), self._code_of_matches
         with WRITING:
             matched = [set(self._matcher(atom, characters)) for atom in self._atoms]
             rows = zip(*(map(own.__contains__, characters) for own in matched), strict=True)

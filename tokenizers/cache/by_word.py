@@ -12,7 +12,8 @@ from pipeline.tokenizers.cache.table import WordCache
 from pipeline.tokenizers.cache.words import split_words
 from pipeline.tokenizers.lazy import lazy
 from pipeline.tokenizers.lists import utf8_of
-from pipeline.tokenizers.rows import Room, ids_from_lists
+from pipeline.tokenizers.parts import no_cuts
+from pipeline.tokenizers.rows import Room, ids_from_lists, is_any_of
 
 
 class WordTokenizer(Tokenizer):
@@ -36,7 +37,9 @@ class WordTokenizer(Tokenizer):
         return words.join(self._look_up(words.spans), room)[0]
 
     def _find_cuts(self, data: np.ndarray) -> np.ndarray:
-        return np.flatnonzero(np.isin(data, list(self._separators)))
+        return (
+            np.flatnonzero(is_any_of(data, self._separators)) if self._separators else no_cuts(data)
+        )
 
     def _look_up(self, words: Bytes) -> Ragged:
         return self._cache.look_up(words, lambda new: (self._encode_words(new), None))[0]

@@ -9,7 +9,7 @@ import numpy as np
 
 from pipeline.columns import Bytes, Ragged
 from pipeline.columns.hashing import scramble
-from pipeline.tokenizers.cache.words import LONGEST_KEY
+from pipeline.tokenizers.cache.words import LONGEST_KEY, WORDS_AT_ONCE
 from pipeline.tokenizers.lazy import WRITING
 
 #: Gives each word's ids, and optionally a note: a number to remember with them.
@@ -159,26 +159,38 @@ class _Table:
 
     def find(self, words: Bytes) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """A record for each word, then the indices and keys of the words that are missing."""
-        count = len(words.buffer) - self.width + 1
-        windows = np.ndarray(count, f"V{self.width}", words.buffer, strides=(1,))
-        keys = windows[words.starts].view(np.uint64).reshape(len(words), -1)
-        keys |= self._padding.take(words.lengths, axis=0, mode="clip")
-        slots = self._home(keys)
-        entries = self._slots.take(slots, mode="wrap").astype(np.intp)
-        unsure = np.flatnonzero(_differ(self._keys.take(entries, axis=0, mode="wrap"), keys))
-        missed = []
+        entries, others = np.empty(len(words), np.intp), [np.zeros(0, np.intp)]
+        for first in range(0, len(words), WORDS_AT_ONCE):
+            part = slice(first, first + WORDS_AT_ONCE)
+            keys = self._keys_of(words[part])
+            entries[part] = self._slots.take(self._home(keys), mode="wrap")
+            stored = self._keys.take(entries[part], axis=0, mode="wrap")
+            others.append(_differ(stored, keys).nonzero()[0] + first)
+        # The few words that are not in their first slot go on together.
+        places = np.concatenate(others)
+        keys = self._keys_of(words[places])
+        homes, unsure, missed = self._home(keys), np.arange(len(places)), []
+        found = entries.take(places)
         for step in range(1, _MOST_PROBES):
-            is_free = entries[unsure] == 0
+            is_free = found == 0
             missed.append(unsure[is_free])
             unsure = unsure[~is_free]
             if not len(unsure):
                 break
-            found = self._slots[(slots[unsure] + step * step) & (len(self._slots) - 1)]
-            entries[unsure] = found
-            unsure = unsure[_differ(self._keys.take(found, axis=0), keys.take(unsure, axis=0))]
+            found = self._slots.take(homes.take(unsure) + step * step, mode="wrap")
+            entries[places.take(unsure)] = found
+            differs = _differ(self._keys.take(found, axis=0), keys.take(unsure, axis=0))
+            unsure, found = unsure[differs], found[differs]
         missing = np.concatenate([*missed, unsure])
         self._uses[entries[:: len(entries) // _COUNTED_WORDS + 1]] += 1
-        return self._records.take(entries, mode="wrap"), missing, keys.take(missing, axis=0)
+        return self._records.take(entries, mode="wrap"), places[missing], keys.take(missing, axis=0)
+
+    def _keys_of(self, words: Bytes) -> np.ndarray:
+        count = len(words.buffer) - self.width + 1
+        windows = np.ndarray(count, f"V{self.width}", words.buffer, strides=(1,))
+        keys = windows[words.starts].view(np.uint64).reshape(-1, self.width // 8)
+        keys |= self._padding.take(words.lengths, axis=0, mode="clip")
+        return keys
 
     def most_used(self, words: int, ids: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The keys, records and counts of at most so many words, with at most so many ids."""

@@ -8,10 +8,12 @@ import numpy as np
 
 from pipeline.columns import Bytes, Ragged
 from pipeline.columns.spans import offsets_of
-from pipeline.tokenizers.rows import Room, spaced
+from pipeline.tokenizers.rows import Room, is_any_of, spaced
 
 #: Words of more bytes are not cached. A buffer of words goes on this far beyond its last word.
 LONGEST_KEY = 128
+#: The temporary arrays for this many words stay in the CPU's cache.
+WORDS_AT_ONCE = 1 << 16
 _ROW_END = 0xFF  # UTF-8 has no such byte.
 
 
@@ -31,21 +33,28 @@ class Words(NamedTuple):
         lengths = ids.lengths.astype(np.int64)
         lengths[self.borders[1:] - 1] += sum(room)
         offsets = offsets_of(lengths)
-        # The running sum of these steps is the index of each id. That beats np.repeat, which
-        # also holds the GIL. Where words have no ids, several jumps fall on one step.
-        shifts = ids.starts - offsets[:-1]
-        jumps = np.empty(len(shifts), np.int64)
-        np.subtract(shifts[1:], shifts[:-1], out=jumps[1:])
-        jumps += 1
-        jumps[0] = shifts[0]
-        steps = np.ones(offsets[-1] + 1, np.intp)
-        steps[offsets[:-1]] = jumps
-        empty = np.flatnonzero(lengths[:-1] == 0)
-        np.add.at(steps, offsets[empty], jumps[empty] - 1)
         values = np.empty(room.before + offsets[-1], np.int32)
-        np.cumsum(steps, out=steps)
-        ids.buffer.take(steps[:-1], out=values[room.before :], mode="clip")
+        for first in range(0, len(lengths), WORDS_AT_ONCE):
+            own = offsets[first : first + WORDS_AT_ONCE + 1]
+            target = values[room.before + own[0] : room.before + own[-1]]
+            _gather(ids.buffer, ids.starts[first : first + WORDS_AT_ONCE], own - own[0], target)
         return Ragged(values, offsets[self.borders]), offsets
+
+
+def _gather(source: np.ndarray, starts: np.ndarray, offsets: np.ndarray, out: np.ndarray) -> None:
+    """Copies short spans of `source`, so that span i fills `out[offsets[i] : offsets[i + 1]]`."""
+    # The running sum of these steps is the index of each id. That beats np.repeat, which also
+    # holds the GIL. Where spans are empty, several jumps fall on one step.
+    shifts = starts - offsets[:-1]
+    jumps = np.empty(len(shifts), np.int64)
+    np.subtract(shifts[1:], shifts[:-1], out=jumps[1:])
+    jumps += 1
+    jumps[0] = shifts[0]
+    steps = np.ones(len(out) + 1, np.intp)
+    steps[offsets[:-1]] = jumps
+    if len(empty := (offsets[:-2] == offsets[1:-1]).nonzero()[0]):
+        np.add.at(steps, offsets[empty], jumps[empty] - 1)
+    source.take(np.cumsum(steps[:-1]), out=out, mode="clip")
 
 
 def split_words(texts: Bytes, separators: bytes, *, keep_runs: bool = False) -> Words:
@@ -60,7 +69,7 @@ def split_words(texts: Bytes, separators: bytes, *, keep_runs: bool = False) -> 
     cuts = np.flatnonzero(data <= max(separators))
     data[0] = data[row_ends] = _ROW_END
     found = data.take(cuts, mode="wrap")
-    is_cut = _is_any_of(found, bytes([_ROW_END, *separators]))
+    is_cut = is_any_of(found, bytes([_ROW_END, *separators]))
     if not is_cut.all():
         cuts, found = cuts[is_cut], found[is_cut]
     borders = np.flatnonzero(found == _ROW_END)
@@ -76,11 +85,3 @@ def split_words(texts: Bytes, separators: bytes, *, keep_runs: bool = False) -> 
         kept = np.flatnonzero(is_kept)
         starts, ends, borders = starts.take(kept), ends.take(kept), np.searchsorted(kept, borders)
     return Words(Bytes.from_spans(rows.buffer, starts, ends - starts), borders)
-
-
-def _is_any_of(data: np.ndarray, values: bytes) -> np.ndarray:
-    # A comparison is some thirty times quicker than a look-up in a table of bytes.
-    found = data == values[0]
-    for value in values[1:]:
-        found |= data == value
-    return found

@@ -16,6 +16,7 @@ from pipeline.tokenizers.bpe.from_tiktoken import TiktokenBpe
 from pipeline.tokenizers.converted.encoder import converted_encoder
 from pipeline.tokenizers.converted.models import unigram_model_of
 from pipeline.tokenizers.files import digest
+from pipeline.tokenizers.foreign.specials import USUAL_NAMES
 from pipeline.tokenizers.foreign.words import CachedWords, is_separable, splits_before_spaces
 from pipeline.tokenizers.lazy import lazy
 from pipeline.tokenizers.parts import no_cuts
@@ -25,13 +26,6 @@ from pipeline.tokenizers.rows import Room, ids_from_lists, spans_ended_by
 _LEAST_FOR_CACHE = 1 << 14
 _WORDS_A_TEXT = 256
 _END_OF_TEXT = "<|endoftext|>"
-# A bare Hugging Face tokenizer does not say what its special tokens are for, but their names do.
-_USUAL_NAMES = {
-    "pad_id": ("<pad>", "[PAD]", "<|pad|>"),
-    "bos_id": ("<s>", "<bos>", "[CLS]", "[BOS]", "<|begin_of_text|>", "<|startoftext|>"),
-    "eos_id": ("</s>", "<eos>", "[SEP]", "[EOS]", "<|end_of_text|>", "<|endoftext|>"),
-    "unk_id": ("<unk>", "[UNK]"),
-}
 
 
 class Encoder(Protocol):
@@ -92,7 +86,7 @@ class HuggingFaceTokenizer(_CompiledTokenizer):
         self.vocab_size = original.get_vocab_size()
         added = original.get_added_tokens_decoder()
         specials = {token.content: id for id, token in added.items() if token.special}
-        for role, names in _USUAL_NAMES.items():
+        for role, names in USUAL_NAMES.items():
             setattr(self, role, next((specials[name] for name in names if name in specials), None))
 
     @lazy

@@ -12,6 +12,7 @@ from pipeline import as_tokenizer
 from pipeline.columns import Text
 from pipeline.tokenizers import parts
 from pipeline.tokenizers.bpe import added
+from pipeline.tokenizers.cache import table, words
 
 pytest.importorskip("tiktoken")
 pytest.importorskip("tokenizers.models")  # Not the folder of that name in a checkout.
@@ -54,6 +55,8 @@ def short_parts(monkeypatch):
     for name, size in (("PART_BYTES", 30_000), ("_CUT_BYTES", 3), ("_STRETCH_BYTES", 8)):
         monkeypatch.setattr(parts, name, size)
     monkeypatch.setattr(added, "PART_BYTES", 500)
+    for module in (table, words):
+        monkeypatch.setattr(module, "WORDS_AT_ONCE", 999)
 
 
 @pytest.mark.parametrize("name", STEPS)
