@@ -55,6 +55,9 @@ def salted(keys: np.ndarray, salt: np.ndarray | int) -> np.ndarray:
     return keys
 
 
+_LONG_ROW_BYTES = 2048
+
+
 class Table(ABC):
     """Examples (`Columns`), or a plan that groups them (`Packed`, `Batches`)."""
 
@@ -77,7 +80,8 @@ class Table(ABC):
     def settled(self) -> Table:
         """The same table with the values that lie in several buffers collected into one.
 
-        That is cheaper once than piece by piece. Values that are not in memory are not read.
+        That is cheaper once than piece by piece. Long rows stay where they are, and values that
+        are not in memory are not read.
         """
 
     @abstractmethod
@@ -127,7 +131,7 @@ class Columns(Table):
         return collected(self.settled_column(name))
 
     def settled_column(self, name: str) -> LazyColumn:
-        """The column as it is stored. It is `Scattered` only if its values are not in memory."""
+        """The column as it is stored. It is `Scattered` if its rows are long or not in memory."""
         return (self.settled() if _can_settle(self._columns[name]) else self).lazy(name)
 
     @property
@@ -157,7 +161,8 @@ class Columns(Table):
         return self._chosen(self._columns[name])
 
     def settled(self) -> Columns:
-        if not any(map(_can_settle, self._columns.values())):
+        spread = (each for each in self._columns.values() if isinstance(each, Scattered))
+        if self._settled is None and not any(_can_settle(self._chosen(each)) for each in spread):
             return self
         if self._settled is None:
             self._settled = Columns(_merged([self], _settled_column), self.keys)
@@ -271,7 +276,12 @@ class Columns(Table):
 
 
 def _can_settle(column: LazyColumn) -> bool:
-    return isinstance(column, Scattered) and not is_deferred(column)
+    if not isinstance(column, Scattered) or is_deferred(column):
+        return False
+    # Long rows are as quick to gather from many buffers as from one. Collecting them would only
+    # help if it freed memory.
+    size, held = int(column.lengths.sum()), sum(store.shape[0] for store in column.stores)
+    return bool(size * bytes_per_value(column) <= _LONG_ROW_BYTES * len(column)) or 2 * size < held
 
 
 def _settled_column(name: str, parts: list[LazyColumn]) -> LazyColumn:
