@@ -63,6 +63,10 @@ def _start(run: Run, path: str | Path) -> Result:
 def _peak_memory(run: Run, path: str | Path) -> Result:
     for _ in recipes.packed_batches(run, recipes.shuffled_ids(run, path)):
         pass
+    return peak_memory()
+
+
+def peak_memory() -> Result:
     # Not getrusage, whose peak includes that of the process that started this one.
     kibibytes = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
     return Result({_PEAK: int(kibibytes) * 1024 / 1e6})
