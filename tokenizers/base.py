@@ -23,13 +23,15 @@ from pipeline.tokenizers.threads import default_threads, run_all
 class Tokenizer(LingvoInterface):
     """Turns text into ids and back. A special id is None where the vocabulary has no such token."""
 
+    #: Whether the tokenizer's own library starts each text with BOS.
+    adds_bos = False
     #: Whether the ids of a text are drawn at random.
     samples = False
     seed = 0
     #: Whether several threads may encode at once.
     thread_safe = True
     #: The plain function that does the encoding, if one does.
-    function: Callable[[str], Any] | None = None
+    function: Callable[[Any], Any] | None = None
     #: Raised when a fix changes the ids, so that only this tokenizer's snapshots are rebuilt.
     revision = 0
     _texts_sampled = 0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -13,20 +13,30 @@ from pipeline.columns import Ragged, Text
 from pipeline.tokenizers.base import Tokenizer
 from pipeline.tokenizers.files import digest
 from pipeline.tokenizers.foreign.compiled import HuggingFaceTokenizer, TiktokenTokenizer
+from pipeline.tokenizers.foreign.fast import GigatokenTokenizer, TokieTokenizer
+from pipeline.tokenizers.foreign.function import FunctionTokenizer
 from pipeline.tokenizers.rows import Room, ids_from_lists
 
 
 def as_tokenizer(
     tokenizer: Any,
     *,
+    batched: bool = False,
     pad_id: int | None = None,
     bos_id: int | None = None,
     eos_id: int | None = None,
 ) -> Tokenizer:
-    """Wraps a tokenizer of `tokenizers`, `transformers`, `tiktoken` or `sentencepiece`, or a
-    function from `str` to ids. The ids given here take the place of its own special ids.
+    """Wraps a tokenizer of `tokenizers`, `transformers`, `tiktoken`, `sentencepiece`, `gigatoken`
+    or `tokie`, or a function from `str` to ids.
+
+    With `batched`, the function takes a list of texts and returns a row of ids for each. The ids
+    given here take the place of the tokenizer's own special ids.
     """
     wrapped = _wrap(tokenizer)
+    if batched:
+        if wrapped is tokenizer or not isinstance(wrapped, FunctionTokenizer):
+            raise TypeError("batched=True is for a function; give a tokenizer without it")
+        wrapped = FunctionTokenizer(tokenizer, batched=True)
     given = {"pad_id": pad_id, "bos_id": bos_id, "eos_id": eos_id}
     for name, id in given.items():
         if id is not None:
@@ -69,8 +79,14 @@ def _wrap(tokenizer: Any) -> Tokenizer:
         sampling = (tokenizer._nbest_size, tokenizer._alpha) if samples else ()
         pieces = SentencePieceTokenizer(tokenizer.serialized_model_proto(), *sampling)
         return _with_bos(pieces, [pieces.bos_id] if tokenizer._add_bos else [])
+    if "gigatoken" in libraries:
+        # Only its imitation of `transformers` puts special ids before a text.
+        return _with_bos(GigatokenTokenizer(tokenizer), getattr(tokenizer, "_prefix_ids", []))
+    if hasattr(tokenizer, "encode_batch_flat"):  # tokie's class does not name its module.
+        copied = TokieTokenizer(tokenizer)
+        return _with_bos(copied, copied.ids_before_text())
     if callable(tokenizer):
-        return _FunctionTokenizer(tokenizer)
+        return FunctionTokenizer(tokenizer)
     raise TypeError(
         f"cannot tokenize with a {type(tokenizer).__name__}; give a tokenizer such as "
         "SentencePieceTokenizer(path), one from Hugging Face or tiktoken, or a function"
@@ -109,13 +125,14 @@ def _ids_before_text(backend: Any) -> list[int]:
 def _with_bos(tokenizer: Tokenizer, before_text: list[Any]) -> Tokenizer:
     """Notes whether the tokenizer's own library starts each text with a BOS, and which."""
     if before_text and before_text[0] is not None:
-        tokenizer.bos_id, tokenizer.adds_bos = before_text[0], True  # type: ignore[attr-defined]
+        tokenizer.bos_id, tokenizer.adds_bos = before_text[0], True
     return tokenizer
 
 
 class _PythonTokenizer(Tokenizer):
     """A `transformers` tokenizer that is written in Python."""
 
+    method = "library"
     thread_safe = False
 
     def __init__(self, original: Any) -> None:
@@ -134,31 +151,3 @@ class _PythonTokenizer(Tokenizer):
         options = {k: v for k, v in original.init_kwargs.items() if isinstance(v, bool | int)}
         content = json.dumps([original.get_vocab(), options], sort_keys=True).encode()
         return {"kind": type(original).__name__, "vocabulary": digest(content)}
-
-
-class _FunctionTokenizer(Tokenizer):
-    """Its `vocab_size` is unknown, and it cannot decode."""
-
-    thread_safe = False
-    function: Callable[[str], Any]
-
-    def __init__(self, function: Callable[[str], Any]) -> None:
-        self.function, self.vocab_size = function, None  # type: ignore[assignment]
-
-    def _encode(self, texts: Text, room: Room) -> Ragged:
-        rows = [self.function(text) for text in texts]
-        try:
-            ids = Ragged.from_rows(rows)
-            values = ids.values
-            is_valid = values.ndim == 1 and (values.dtype.kind in "iu" or not len(values))
-        except (TypeError, ValueError):
-            is_valid = False
-        if not is_valid or not np.array_equal(values, values.astype(np.int32)):
-            raise TypeError(
-                "a tokenizing function must return a sequence of 32-bit integers for each text; "
-                f"for {texts[0][:40]!r} it returned {rows[0]!r:.80}"
-            )
-        return room.around(Ragged(values.astype(np.int32), ids.offsets))
-
-    def _decode(self, ids: list[int]) -> str:
-        raise TypeError("a tokenizer made from a function cannot decode")

@@ -89,7 +89,13 @@ _GROUPS = {
 _GROUP_OF = {name: group for group, names in _GROUPS.items() for name in names.split()}
 
 # What has been renamed keeps its tag through an entry here, as in {"NewName": "OldName"}.
-_FIRST_NAMES = {"DealBatches": "ShardBatches", "DealRows": "ShardRows", "DivideChunks": "ShardRows"}
+_FIRST_NAMES = {
+    "FunctionTokenizer": "_FunctionTokenizer",
+    "LingvoInterface": "Tokenizer",
+    "DealBatches": "ShardBatches",
+    "DealRows": "ShardRows",
+    "DivideChunks": "ShardRows",
+}
 
 # The attributes that count, in order, for classes that cannot mark their fields. A further field of
 # a named tuple counts unless it has its default. A further attribute of another class never does.

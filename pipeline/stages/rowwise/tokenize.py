@@ -1,5 +1,6 @@
 """Text columns become ids."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,7 +22,7 @@ from pipeline.tokenizers.specials import without_doubles
 
 def default_bos(bos: bool | None, tokenizers: Iterable[Tokenizer]) -> bool | None:
     """`bos` if given, or else what the tokenizers' libraries do. It stays None if they differ."""
-    wishes = {getattr(each, "adds_bos", False) if bos is None else bool(bos) for each in tokenizers}
+    wishes = {each.adds_bos if bos is None else bool(bos) for each in tokenizers}
     return wishes.pop() if len(wishes) == 1 else None
 
 
@@ -105,7 +106,7 @@ class Tokenize(RowWise):
         for name, tokenizer in tokenizers.items():
             groups.setdefault((id(tokenizer), id(texts[name].buffer)), []).append(name)
         ids: dict[str, Column] = {}
-        counts = {}
+        counts = Counter[str]()
         for names in groups.values():
             tokenizer, keys = tokenizers[names[0]], None
             if tokenizer.samples:
@@ -117,6 +118,8 @@ class Tokenize(RowWise):
             if not self.doubles:
                 added = tokenizer.bos_id if bos else None, tokenizer.eos_id if self.eos else None
                 encoded = without_doubles(encoded, fields, *added)
+            if tokenizer.method:
+                counts[f"bytes_tokenized/{tokenizer.method}"] += int(fields.lengths.sum())
             for i, name in enumerate(names):
                 ids[name] = column = encoded[i :: len(names)]
                 counts[f"tokens/{name}"] = int(column.lengths.sum())

@@ -1,10 +1,11 @@
 import json
 import pickle
 
+import numpy as np
 import pytest
 from sentencepiece import SentencePieceProcessor
 
-from pipeline import ByteTokenizer, SentencePieceTokenizer, as_tokenizer
+from pipeline import ByteTokenizer, Ragged, SentencePieceTokenizer, as_tokenizer, from_arrays
 from pipeline.columns import Text
 
 TEXTS = ["The bread is still warm.", "", "Gute Nacht. " * 5]
@@ -116,3 +117,47 @@ def test_tiktoken():
     tokenizer = as_tokenizer(encoding)
     check(tokenizer, encoding.encode_batch(TEXTS), 257)
     assert tokenizer.decode(tokenizer.encode("he<|endoftext|>")) == "he<|endoftext|>"
+
+
+@pytest.mark.parametrize("form", ["lists", "arrays", "ragged", "awkward"])
+def test_a_batched_function_gets_whole_blocks(form):
+    calls = []
+
+    def encode(texts):
+        calls.append(texts)
+        rows = list(map(word_lengths, texts))
+        if form == "awkward":
+            return pytest.importorskip("awkward").Array(rows)
+        arrays = [np.array(row, np.uint32) for row in rows]
+        return {"lists": rows, "arrays": arrays, "ragged": Ragged.from_rows(arrays)}[form]
+
+    tokenizer = as_tokenizer(encode, batched=True, eos_id=99)
+    examples = from_arrays({"text": TEXTS}).tokenize(tokenizer)
+    assert [row["text"].tolist() for row in examples] == [[*word_lengths(t), 99] for t in TEXTS]
+    assert calls == [TEXTS]
+    assert tokenizer.identity() != as_tokenizer(encode, eos_id=99).identity()
+
+
+def test_a_batched_function_must_give_a_row_for_each_text():
+    with pytest.raises(ValueError, match="given 3 texts, but returned 1 rows"):
+        as_tokenizer(lambda texts: [[1]], batched=True).encode_batch(TEXTS)
+    for wrong in ({"input_ids": [[1]]}, [1], None):
+        with pytest.raises(TypeError, match="sequence of 32-bit integers"):
+            as_tokenizer(lambda texts, wrong=wrong: wrong, batched=True).encode("a")
+    with pytest.raises(TypeError, match="is for a function"):
+        as_tokenizer(ByteTokenizer(), batched=True)
+
+
+def test_stats_say_how_each_tokenizer_was_run(bert_vocab):
+    transformers = pytest.importorskip("transformers")
+    tokenizers = {
+        "a": transformers.AutoTokenizer.from_pretrained("openai-community/gpt2"),
+        "b": transformers.BertTokenizer.from_pretrained(bert_vocab.parent),
+        "c": transformers.ByT5Tokenizer(),
+        "d": ByteTokenizer(),
+    }
+    examples = iter(
+        from_arrays({name: [name * n] * 2 for n, name in enumerate("abcd", 1)}).tokenize(tokenizers)
+    )
+    assert len(list(examples)) == 2
+    assert examples.stats["bytes_tokenized"] == {"numpy": 2, "cache": 4, "library": 6}
