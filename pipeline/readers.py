@@ -257,7 +257,7 @@ def _read_table(
     reading: tuple[str, int, bool],
 ) -> Dataset:
     from pipeline.sources.tables.delimited import Delimited
-    from pipeline.sources.tables.head import first_head
+    from pipeline.sources.tables.head import first_head, places_of
     from pipeline.sources.tables.layout import names_in_header
     from pipeline.sources.text.lines import read_lines
 
@@ -269,6 +269,9 @@ def _read_table(
         options = options._replace(quoted=True)
     names = options.columns or names_in_header(first_head(files, options, encoding, limit))
     if names:
+        places = places_of(list(types), names)  # As in `columns`, letter case does not matter.
+        pairs = zip(types.items(), places, strict=True)
+        types = {name if at is None else names[at]: dtype for (name, dtype), at in pairs}
         _check_typed(types, names)
     numbers = {name: types[name] for name in names if types.get(name, "str") != "str"}
     source = read_lines(files, Delimited(reader, options, names, numbers), *reading)

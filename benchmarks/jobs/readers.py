@@ -46,6 +46,10 @@ def _write_jsonl(run: Run, path: Path) -> None:
     path.write_text("".join(json.dumps(pair) + "\n" for pair in _pairs(run)))
 
 
+def _write_array(run: Run, path: Path) -> None:
+    path.write_text(json.dumps(_pairs(run), indent=2))
+
+
 def _write_nested(run: Run, path: Path) -> None:
     records = ({"text": pair["src"], "meta": pair} for pair in _pairs(run))
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
@@ -108,7 +112,7 @@ def _add_job(
         import pipeline
 
         import_ours()
-        if name.startswith("jsonl"):
+        if name.startswith("json"):
             import msgspec.json  # noqa: F401
         if name == "parquet":
             import pyarrow.parquet  # noqa: F401
@@ -194,6 +198,15 @@ for _name, _title, _source, _file, _write, _read, _load in [
         PAIRS,
         "a.jsonl",
         _write_jsonl,
+        lambda pipeline, path: pipeline.read_jsonl(path),
+        _loaded("json"),
+    ),
+    (
+        "json-array",
+        "pairs as one indented JSON array",
+        PAIRS,
+        "a.json",
+        _write_array,
         lambda pipeline, path: pipeline.read_jsonl(path),
         _loaded("json"),
     ),

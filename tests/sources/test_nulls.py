@@ -152,13 +152,20 @@ def test_a_value_of_another_type_is_not_changed(jsonl, first, late):
         list(dataset.tokenize(BYTES) if first == "a" else dataset.batch(2))
 
 
-def test_a_key_that_comes_late_is_in_its_own_examples(jsonl, small_pieces):
-    rows = [{"text": "a"}] * COUNT + [{"text": "b", "lang": "en"}] * 20 + [{"text": "c"}]
+def test_a_key_near_the_start_is_a_column(jsonl):
+    rows = [{"text": "a"}] * COUNT + [{"text": "b", "lang": "en"}]
+    for dataset in (jsonl(rows), jsonl(rows, ["text", "lang"])):
+        assert next(iter(dataset.batch(999)))["lang"].tolist() == [None] * COUNT + ["en"]
+
+
+def test_a_key_that_comes_late_is_in_its_own_examples(jsonl):
+    rows = [{"text": "a"}] * 11_000 + [{"text": "b", "lang": "en"}] * 2000 + [{"text": "c"}]
     dataset = jsonl(rows)
     assert list(dataset) == list(dataset.map(dict)) == rows
-    assert len(list(dataset.filter(lambda e: e.get("lang") == "en"))) == 20
-    assert {key for batch in dataset.batch(4) for key in batch} == {"text"}
-    assert [e["lang"] for e in jsonl(rows, ["text", "lang"])] == [r.get("lang") for r in rows]
+    assert len(list(dataset.filter(lambda e: e.get("lang") == "en"))) == 2000
+    assert {key for batch in dataset.map(dict).batch(400) for key in batch} == {"text"}
+    named = jsonl(rows, ["text", "lang"], dtypes={"lang": object})
+    assert [e["lang"] for e in named] == [row.get("lang") for row in rows]
 
 
 @pytest.mark.parametrize("nulls", [1, 5, COUNT])

@@ -47,5 +47,6 @@ def json_source(
 
 
 def _has_misfits(format: JsonLines, sample: Sample, dtypes: Mapping[str, str]) -> bool:
-    misfits = format.columns_of(sample.records).get(MISFITS, ())
+    """Whether the first records have a late key, or a value that only a later stage may skip."""
+    misfits = format.columns_of(sample.searched).get(MISFITS, ())
     return any(entry.keys() - dtypes.keys() for entry in misfits if entry)

@@ -11,6 +11,8 @@ from contextlib import suppress
 from itertools import chain, repeat
 from typing import Any, NamedTuple
 
+from msgspec.json import Decoder
+
 from pipeline.columns.values import Kind
 from pipeline.errors import DataError
 from pipeline.sources.bad_records import shown
@@ -19,8 +21,10 @@ from pipeline.sources.text.line_blocks import CR_ONLY, ENCODING_ADVICE, HEAD_LIN
 Record = dict[str, Any]
 
 _SAMPLE_RECORDS, _SAMPLE_BYTES = 256, 256 << 10
-_SEARCHED_BYTES = 4 << 20  # How far to look on for a key that has no value in the sample.
+_SEARCHED_BYTES = 1 << 20  # How much further to look for keys that have no value in the sample.
+_MOST_RARE_KEYS = 64  # With more, the keys are probably data, and should not become columns.
 _ABSENT = object()
+_decode = Decoder(dict).decode
 
 
 class ColumnType(NamedTuple):
@@ -35,6 +39,8 @@ OPTIONAL_TEXT = ColumnType("text", "object")
 
 def lenient_record(line: bytes) -> Record:
     """Takes what Python's `json` writes beyond the standard, such as NaN. Raises `ValueError`."""
+    with suppress(ValueError, RecursionError):
+        return _decode(line)
     try:
         record = json.loads(text := line.decode().strip(" \t\r\n"))
     except UnicodeDecodeError:
@@ -72,10 +78,11 @@ class Sample:
     def __init__(self, lines: Iterator[bytes], names: Sequence[str] | None) -> None:
         self._lines, self.are_chosen, self._is_whole = lines, names is not None, False
         self.records = self._read(_SAMPLE_RECORDS, _SAMPLE_BYTES)
-        self.names = list(names or dict.fromkeys(chain(*self.records)))
-        is_settled = all(_values(self.records, name) for name in self.names)
-        further = HEAD_LINES - _SAMPLE_RECORDS
-        self._searched = self.records + ([] if is_settled else self._read(further, _SEARCHED_BYTES))
+        self.searched = self.records
+        if not (names and all(_values(self.records, name) for name in names)):
+            self.searched = self.records + self._read(HEAD_LINES - _SAMPLE_RECORDS, _SEARCHED_BYTES)
+        first, every = (list(dict.fromkeys(chain(*each))) for each in (self.records, self.searched))
+        self.names = list(names or (every if len(every) <= len(first) + _MOST_RARE_KEYS else first))
 
     def _read(self, most_records: int, most_bytes: int) -> list[Record]:
         records: list[Record] = []
@@ -95,13 +102,13 @@ class Sample:
         unseen = [
             name
             for name in self.names
-            if name not in dtypes and not _count_with(self._searched, name)
+            if name not in dtypes and not _count_with(self.searched, name)
         ]
         if not (unseen and self.records):
             return
         message = (
-            f"{path}: the first {len(self._searched)} records have no {unseen[0]!r}, only"
-            f" {shown(list(dict.fromkeys(chain(*self._searched))))}. If the name is right, pass"
+            f"{path}: the first {len(self.searched)} records have no {unseen[0]!r}, only"
+            f" {shown(list(dict.fromkeys(chain(*self.searched))))}. If the name is right, pass"
             f" dtypes={{{unseen[0]!r}: object}}"
         )
         if self._is_whole or unseen == self.names:
@@ -111,7 +118,7 @@ class Sample:
     def type_of(self, name: str, dtype: str | None = None) -> ColumnType:
         """`dtype` is the one that the user has given, if any."""
         first = _values(self.records, name)
-        values = first or _values(self._searched, name)
+        values = first or _values(self.searched, name)
         if dtype in ("str", "object"):
             return TEXT if dtype == "str" else OBJECT
         if dtype:

@@ -221,6 +221,10 @@ def test_the_separator_is_the_one_that_splits_every_row_alike(table):
     assert rows_of(read_csv(path, PAIR, header=False)) == [["1", "Well, yes, so"], ["2", "No"]]
 
 
+def test_dtypes_match_the_header_in_any_letter_case(table):
+    assert list(read_csv(table("ID,Text\n7,a\n"), dtypes={"id": int})) == [{"ID": 7, "Text": "a"}]
+
+
 def test_header_options(table):
     path = table("Title\n\nen\tde\nsrc\ttgt\n")
     assert list(read_tsv(path, skip_lines=1)) == [{"en": "src", "de": "tgt"}]
