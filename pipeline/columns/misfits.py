@@ -116,17 +116,18 @@ def passed_through(
             continue
         add_misfits(passed, rows, [{name: results[row][name]} for row in rows])
         for row in rows:
-            if name in given:
-                results[row][name] = _blank(given[name], row, other[name] if other else None)
-            else:
+            if name not in given:
                 del results[row][name]
+            elif other is None or isinstance(results[row][name], np.ndarray):
+                # An array is a packed row's values, and its stand-in must be as long.
+                results[row][name] = given[name][row]
+            else:
+                results[row][name] = _blank(given[name], other[name])
     return passed
 
 
-def _blank(column: Column, row: int, like: Any) -> Any:
-    """A stand-in of the type that the function returns for other rows, if there are any."""
-    if like is None:
-        return column[row]
+def _blank(column: Column, like: Any) -> Any:
+    """A stand-in that has the type of what the function returned for another row."""
     has_one_shape = isinstance(column, np.ndarray) and column.ndim > 1
-    is_sequence = isinstance(like, str | bytes | list | tuple) or np.ndim(like) > 0
+    is_sequence = isinstance(like, str | bytes | list | tuple) or getattr(like, "ndim", 0) > 0
     return like[:0] if is_sequence and not has_one_shape else like

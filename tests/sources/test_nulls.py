@@ -105,7 +105,9 @@ def test_a_filter_or_a_map_can_deal_with_nulls(read):
     assert len(list(dataset.map(lambda e: {"text": e["text"] or ""}).tokenize(BYTES))) == COUNT
 
 
-@pytest.mark.parametrize("then", [lambda d: d, lambda d: d.batch(3), lambda d: d.rename().batch(3)])
+@pytest.mark.parametrize(
+    "then", [lambda d: d, lambda d: d.batch(3), lambda d: d.map(dict).batch(3)]
+)
 def test_only_the_packed_rows_that_hold_a_null_have_objects(read, then):
     rows = records(text=None, score=None)
     scores, texts = [], []

@@ -131,7 +131,7 @@ class Map(_PerRow):
             yield result
 
     def collect(self, block: Block, table: Columns, results: list[_Row]) -> Steps:
-        misfits = table.misfits if self.facts.level == "examples" else None
+        misfits = None if self.facts.level == "batches" else table.misfits
         if misfits is not None:
             misfits = passed_through(table.stored, results, misfits)
         names = results[0].keys()
