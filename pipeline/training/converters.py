@@ -117,7 +117,8 @@ def huggingface_inputs(
     """The arguments of a `transformers` causal language model, as in `model(**inputs)`.
 
     `flatten` lays the examples end to end in one row without padding, which suits FlashAttention.
-    Otherwise the batch keeps its shape, and each row's padding counts as one more sequence.
+    Otherwise the batch keeps its shape, and each row's padding counts as one more sequence. If it
+    was not packed it then has no borders to tell, and so suits a model that cannot keep them.
     """
     tokens = _tokens(batch, column, weights)
     ids, positions, starts = tokens.ids, tokens.positions, tokens.starts
@@ -128,23 +129,32 @@ def huggingface_inputs(
     if not ids.size:  # A filler. The model must still run, or the other ranks would wait for it.
         ids, positions = np.zeros((1, 2), np.int32), np.array([[0, 1]])
         starts, labels = positions == 0, np.full(ids.shape, IGNORED)
-    borders = np.append(np.flatnonzero(starts), ids.size).astype(np.int32)
-    longest, count = int(np.diff(borders).max()), int(np.count_nonzero(labels != IGNORED))
+    count = int(np.count_nonzero(labels != IGNORED))
+    is_packed = np.ndim(batch.get(EXAMPLE_MASK)) == 2
+    has_borders = flatten or is_packed or (tokens.starts & (tokens.segments > 0))[:, 1:].any()
     return {
         "input_ids": ids.astype(np.int64),
         "position_ids": positions.astype(np.int64),
         "labels": labels.astype(np.int64),
-        # Convolutions and state-space layers look for the borders here, and not in the positions.
-        "seq_idx": np.cumsum(starts, axis=1, dtype=np.int32) - 1,
-        "cu_seq_lens_q": borders,
-        "cu_seq_lens_k": borders.copy(),
-        "max_length_q": longest,
-        "max_length_k": longest,
+        **(_borders(starts) if has_borders else {}),
         # A model that keeps a cache does not look for borders, and lets examples see each other.
         "use_cache": False,
         # The loss is divided by this, and 0 / 0 would make a filler's gradient NaN.
         "num_items_in_batch": max(count, 1),
         "loss_tokens": count,
+    }
+
+
+def _borders(starts: np.ndarray) -> dict[str, Any]:
+    offsets = np.append(np.flatnonzero(starts), starts.size).astype(np.int32)
+    longest = int(np.diff(offsets).max())
+    return {
+        # Convolutions and state-space layers look for the borders here, and not in the positions.
+        "seq_idx": np.cumsum(starts, axis=1, dtype=np.int32) - 1,
+        "cu_seq_lens_q": offsets,
+        "cu_seq_lens_k": offsets.copy(),
+        "max_length_q": longest,
+        "max_length_k": longest,
     }
 
 

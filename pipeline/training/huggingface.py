@@ -218,13 +218,7 @@ class Trainer(transformers.Trainer):
             if self._model_leaks is None:  # Every rank does this at its first step.
                 self._model_leaks = self._probe(model, inputs)
             if self._model_leaks and inputs[_COUNT_KEY] and learns_after_a_border(inputs):
-                raise ValueError(
-                    f"packed examples see each other in this {type(self.model).__name__}. Give"
-                    " each example its own row: use bucket() or batch() without pack(), and map"
-                    " functools.partial(pipeline.huggingface_inputs, flatten=False). Or keep"
-                    " pack(), send all of huggingface_inputs' fields and no attention_mask, and"
-                    " install the model's kernels that obey seq_idx, if it has any"
-                )
+                raise self._leak_error()
         self._count = inputs.pop(_COUNT_KEY)
         return self._count
 
@@ -239,9 +233,22 @@ class Trainer(transformers.Trainer):
         try:
             with torch.no_grad():
                 return leaks(lambda probe: run(**self._prepare_inputs(probe)), like, is_exact)
+        except ValueError as error:  # A model that lacks the kernels for `seq_idx` says so.
+            if "packed" not in str(error):
+                raise
+            raise self._leak_error() from error
         finally:
             for module, mode in modes.items():
                 module.training = mode
+
+    def _leak_error(self) -> ValueError:
+        return ValueError(
+            f"packed examples would see each other in this {type(self.model).__name__}. Give each"
+            " example its own row: use bucket() or batch() without pack(), and map"
+            " functools.partial(pipeline.huggingface_inputs, flatten=False). Or keep pack(), send"
+            " all of huggingface_inputs' fields and no attention_mask, and install the model's"
+            " kernels that obey seq_idx, if it has any"
+        )
 
 
 def _counted(shifts_labels: bool, batch: Any) -> dict[str, Any]:

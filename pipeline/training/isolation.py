@@ -16,9 +16,11 @@ _LENGTH = 6  # Of each of the two examples in the probe.
 
 
 def marks_borders(inputs: Mapping[str, Any]) -> bool:
-    """Whether the batch has a label for each token, and tells where examples begin."""
+    """Whether the batch has a label for each token, and tells of borders between examples."""
     shapes = {getattr(inputs.get(n), "shape", None) for n in ("input_ids", "position_ids", LABELS)}
-    return len(shapes) == 1 and None not in shapes
+    if len(shapes) > 1 or None in shapes:
+        return False
+    return "seq_idx" in inputs or learns_after_a_border(inputs)
 
 
 def learns_after_a_border(inputs: Mapping[str, Any]) -> bool:

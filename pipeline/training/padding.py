@@ -20,7 +20,7 @@ def without_padding(batch: Mapping[str, Any], shifts_labels: bool) -> tuple[dict
     """
     inputs = dict(batch)
     mask, count = inputs.pop(EXAMPLE_MASK, None), inputs.pop("loss_tokens", None)
-    if "cu_seq_lens_q" not in inputs or count is None:  # Otherwise the converter has done this.
+    if not isinstance(count, int):  # Otherwise `huggingface_inputs` has done all this.
         inputs = _with_masked_tokens(inputs)
         rows = next(len(value) for value in inputs.values() if _is_array(value))
         real = torch.ones(rows, dtype=torch.bool) if mask is None else _real_rows(mask)

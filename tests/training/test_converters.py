@@ -71,6 +71,7 @@ def test_huggingface_dtypes_and_borders():
     assert {out[n].dtype for n in ("input_ids", "position_ids", "labels")} == {np.dtype(np.int64)}
     assert type(out["max_length_q"]) is int and out["max_length_q"] == out["max_length_k"] == 4
     assert out["num_items_in_batch"] == 6
+    assert out["seq_idx"].tolist() == [[0, 0, 0, 1, 1, 2, 2, 2, 2]]
 
     rows = pipeline.huggingface_inputs(batch, flatten=False)
     assert rows["labels"].tolist() == [[-100, 6, 7, -100, 9, -100], [-100, 2, 3, 4, -100, -100]]
@@ -169,3 +170,60 @@ def test_masks_equal_the_obvious_loops(lengths):
         assert causal[row, i].tolist() == [is_same and j <= i for j, is_same in enumerate(same)]
         assert cross[row, i].tolist() == [segment == queries[row, i] for segment in keys[row]]
     assert all(mask.any(axis=-1).all() for mask in (own, causal, cross))
+
+
+def learned_pairs(convert, batch):
+    """Each input id whose next token carries loss, with that token's label."""
+    out = convert(batch)
+    if convert is pipeline.huggingface_inputs:
+        labels = out["labels"][:, 1:]
+        return weighted_pairs(out["input_ids"][:, :-1], labels, labels != -100)
+    names = {
+        pipeline.with_decoder_inputs: ("decoder_inputs", "labels", "loss_weights"),
+        pipeline.maxtext_inputs: ("inputs", "targets", "targets_segmentation"),
+        pipeline.t5x_inputs: (
+            "decoder_input_tokens",
+            "decoder_target_tokens",
+            "decoder_loss_weights",
+        ),
+    }
+    assert out[names[convert][1]].min() >= 0
+    return weighted_pairs(*(out[name] for name in names[convert]))
+
+
+@pytest.mark.parametrize("convert", CONVERTERS)
+@pytest.mark.parametrize("packs", [False, True])
+@pytest.mark.parametrize(
+    ("sides", "expected"),
+    [
+        ({"labels": [-100, -100, 7, 1]}, [(6, 7), (7, 1)]),
+        ({"completion_mask": [0, 0, 1, 1]}, [(6, 7), (7, 8)]),
+        ({"loss_mask": [0, 1, 1, 0], "assistant_masks": [0, 0, 1, 1]}, [(6, 7)]),
+        ({"attention_mask": [1, 1, 1, 0], "labels": [-100, 6, 7, 8]}, [(5, 6), (6, 7)]),
+    ],
+)
+def test_the_datas_own_labels_and_masks_are_obeyed(convert, packs, sides, expected):
+    examples = pipeline.from_arrays(
+        {k: [v] * 2 for k, v in {"input_ids": [5, 6, 7, 8], **sides}.items()}
+    )
+    if packs:
+        examples = examples.pack({"input_ids": 9}, aligned=dict.fromkeys(sides, "input_ids"))
+    (batch,) = examples.batch(3, pad_remainder=True)
+    assert learned_pairs(convert, batch) == expected * 2
+
+
+def test_saved_padding_on_the_left_is_no_part_of_the_example():
+    (batch,) = pipeline.from_arrays(
+        {"input_ids": [[2, 5, 6]], "attention_mask": [[0, 1, 1]]}
+    ).batch(1)
+    out = pipeline.huggingface_inputs(batch)
+    rows = [out[name].tolist() for name in ("input_ids", "position_ids", "labels")]
+    assert rows == [[[5, 6]], [[0, 1]], [[-100, 6]]]
+
+
+def test_labels_of_another_length_are_a_target_of_their_own():
+    (batch,) = pipeline.from_arrays({"input_ids": [[5, 6, 7]], "labels": [[8, -100]]}).batch(1)
+    out = pipeline.t5x_inputs(batch, "input_ids", "labels")
+    assert out["decoder_loss_weights"].tolist() == [[1, 0]]
+    with pytest.raises(ValueError, match="one label for each token"):
+        pipeline.huggingface_inputs(batch)

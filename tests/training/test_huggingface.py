@@ -52,7 +52,9 @@ def test_a_filler_gives_no_loss_and_no_gradient(gpt2, flatten):
 
 def test_the_fields_are_those_of_the_flattening_collator():
     examples = [[5, 6, 7], [8, 9], [1, 2, 3, 4]]
-    collator = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+    collator = transformers.DataCollatorWithFlattening(
+        return_flash_attn_kwargs=True, return_seq_idx=True
+    )
     expected = collator([{"input_ids": example} for example in examples])
     (batch,) = (
         pipeline.from_arrays({"ids": examples}).batch(3).map(pipeline.huggingface_inputs).to_torch()

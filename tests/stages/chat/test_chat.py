@@ -7,6 +7,7 @@ import pytest
 from helpers import assert_resumes_everywhere, everything
 from hypothesis import given
 from hypothesis import strategies as st
+from stages.chat.conversations import assistant, learned_runs, user
 from tokenizing.awkward_text import texts
 
 import pipeline
@@ -43,14 +44,6 @@ WITH_TOOLS = chatml(
 )
 
 
-def user(content):
-    return {"role": "user", "content": content}
-
-
-def assistant(content, **more):
-    return {"role": "assistant", "content": content, **more}
-
-
 CHAT = [user("Say hi 🙂"), assistant("hi"), user("Again: hi"), assistant("Grüße 🙂, hi")]
 
 
@@ -72,13 +65,7 @@ def learned(tokenizer, conversation, template=None, may_omit=(), **columns):
     """The text of each run of weighted tokens."""
     source = chats(conversation, **columns)
     (example,) = source.tokenize_chat(tokenizer, chat_template=template, may_omit=may_omit)
-    runs, previous = [], 0
-    for token, weight in zip(example["ids"].tolist(), example["loss_weights"], strict=True):
-        if weight:
-            runs += [] if previous else [[]]
-            runs[-1].append(token)
-        previous = weight
-    return [tokenizer.decode(run) for run in runs]
+    return learned_runs(tokenizer, example)
 
 
 @pytest.mark.parametrize("template", [None, MARKED, TRIMMING])
