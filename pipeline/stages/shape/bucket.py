@@ -19,7 +19,7 @@ from pipeline.engine.stage import Request
 from pipeline.engine.windows import WINDOW_BYTES, WINDOW_ROWS, WindowReader
 from pipeline.plans.buckets import BucketPlan, Sorter, choose_bounds, plan_buckets
 from pipeline.stages.shape.batch import Batching
-from pipeline.stages.shape.overlong import OVERLONG, fit
+from pipeline.stages.shape.overlong import OVERLONG, fit, truncation_parameters
 
 DEFAULT_BUCKETS = 10
 _NO_LIMIT = 2**31 - 1
@@ -133,6 +133,11 @@ class Bucket(Batching):
     @property
     def _needs(self) -> Needs:
         return Needs(self, lambda t: arrays_among(t) | dict.fromkeys(self.by or (), "numbers"))
+
+    def parameters(self) -> dict[str, Any]:
+        kinds = self.upstream.facts.kinds or {}
+        sequences = [name for name, kind in kinds.items() if kind == "sequence"]
+        return {**super().parameters(), **truncation_parameters(self.overlong, sequences)}
 
     def _accept(self, window: Block) -> tuple[Columns, np.ndarray, Counts]:
         """The window's examples that fit a bucket, and their lengths."""

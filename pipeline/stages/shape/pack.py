@@ -18,7 +18,13 @@ from pipeline.engine.stage import Request, Transform
 from pipeline.engine.windows import WINDOW_BYTES, WINDOW_ROWS, WindowReader
 from pipeline.plans.dense import plan_dense
 from pipeline.plans.ordered import plan_ordered
-from pipeline.stages.shape.overlong import OVERLONG, cut_sequences, fit, repeat_examples
+from pipeline.stages.shape.overlong import (
+    OVERLONG,
+    cut_sequences,
+    fit,
+    repeat_examples,
+    truncation_parameters,
+)
 
 # A window's last row is half empty on average, which this many rows make up for.
 _ROWS_PER_WINDOW = 1000
@@ -80,6 +86,9 @@ class Pack(Transform):
             varies_by_pass=given.varies_by_pass or dense,
             input_order="any" if dense else "needed",
         )
+
+    def parameters(self) -> dict[str, Any]:
+        return {**super().parameters(), **truncation_parameters(self.overlong, self._widths)}
 
     def steps(self, request: Request, state: Any) -> Steps:
         # `mark` is the window's number, or for "concat" the tokens used of its first example.
