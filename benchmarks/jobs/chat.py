@@ -60,6 +60,6 @@ def templates(size: int, run: Run) -> Result:
 
 
 for _name, _size in {"in batches": _CHATS_A_CALL, "one at a time": 1}.items():
-    job.peer(f"apply_chat_template, {_name}", targets={FIRST: 1, LATER: 1})(
+    job.peer(f"apply_chat_template, {_name}", targets={FIRST: 3, LATER: 3})(
         partial(templates, _size)
     )

@@ -22,6 +22,9 @@ from pipeline.training.pytorch import TorchDataset, TorchIterator
 _STATE_KEY = "pipeline"
 # In a batch, how many tokens or examples carry loss. It is taken out before the model runs.
 _COUNT_KEY = "pipeline_count"
+# Accelerate marks a model that it has prepared for evaluation, and would then not wrap it for
+# training. After `evaluate()` and `train()`, the ranks would not share their gradients.
+_PREPARED = "_is_accelerate_prepared"
 _LEAST_VERSION = "5.25"  # Earlier ones never ask `get_resumed_dataloader`.
 
 
@@ -170,13 +173,15 @@ class Trainer(transformers.Trainer):
         return loss, logits, labels
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
-        self._evaluated = []
+        self._evaluated, was_prepared = [], _PREPARED in vars(self.model)
         if isinstance(dataloader, _Loader) and isinstance(dataloader.collate_fn, partial):
             self.gather_function = partial(recursively_apply, self._gather_real_rows)
         try:
             output = super().evaluation_loop(dataloader, *args, **kwargs)
         finally:
             self._count, self.gather_function = None, self.accelerator.gather_for_metrics
+        if not (was_prepared or self.is_fsdp_enabled or self.is_deepspeed_enabled):
+            vars(self.model).pop(_PREPARED, None)
         if self._evaluated:
             sums = [[loss * count, count] for loss, count in self._evaluated]
             own = torch.tensor(sums, dtype=torch.float64).sum(dim=0).float().to(self.args.device)
