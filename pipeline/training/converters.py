@@ -130,7 +130,7 @@ def huggingface_inputs(
         ids, positions = np.zeros((1, 2), np.int32), np.array([[0, 1]])
         starts, labels = positions == 0, np.full(ids.shape, IGNORED)
     count = int(np.count_nonzero(labels != IGNORED))
-    is_packed = np.ndim(batch.get(EXAMPLE_MASK)) == 2
+    is_packed = np.ndim(batch.get(EXAMPLE_MASK, True)) == 2
     has_borders = flatten or is_packed or (tokens.starts & (tokens.segments > 0))[:, 1:].any()
     return {
         "input_ids": ids.astype(np.int64),
@@ -218,7 +218,7 @@ def _layout(batch: Batch, column: str) -> tuple[np.ndarray, np.ndarray, np.ndarr
             " [rows, length]; convert after batch() or bucket()"
         )
     ids, segments, positions = (array.astype(np.int32, copy=False) for array in arrays)
-    if np.ndim(batch.get(EXAMPLE_MASK)) == 1:
+    if np.ndim(batch.get(EXAMPLE_MASK, True)) == 1:
         segments = segments * np.asarray(batch[EXAMPLE_MASK], bool)[:, None]
     # Data that was padded before it was saved says so in its attention mask.
     if column in ("input_ids", "ids") and ATTENTION_MASK in batch:

@@ -80,6 +80,11 @@ class Trainer(transformers.Trainer):
     Any other dataset is treated as `transformers.Trainer` treats it.
     """
 
+    # The base declares these with types that are too wide or too narrow to use.
+    model: Any
+    state: Any
+    eval_dataset: Any
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         if Version(transformers.__version__).release < Version(_LEAST_VERSION).release:
             raise ImportError(
@@ -177,7 +182,7 @@ class Trainer(transformers.Trainer):
         if isinstance(dataloader, _Loader) and isinstance(dataloader.collate_fn, partial):
             self.gather_function = partial(recursively_apply, self._gather_real_rows)
         try:
-            output = super().evaluation_loop(dataloader, *args, **kwargs)
+            output: Any = super().evaluation_loop(dataloader, *args, **kwargs)
         finally:
             self._count, self.gather_function = None, self.accelerator.gather_for_metrics
         if not (was_prepared or self.is_fsdp_enabled or self.is_deepspeed_enabled):

@@ -21,6 +21,7 @@ def without_padding(batch: Mapping[str, Any], shifts_labels: bool) -> tuple[dict
     inputs = dict(batch)
     mask, count = inputs.pop(EXAMPLE_MASK, None), inputs.pop("loss_tokens", None)
     if not isinstance(count, int):  # Otherwise `huggingface_inputs` has done all this.
+        mask = inputs.get("input_ids" + SEGMENT_IDS) if mask is None else mask
         inputs = _with_masked_tokens(inputs)
         rows = next(len(value) for value in inputs.values() if _is_array(value))
         real = torch.ones(rows, dtype=torch.bool) if mask is None else _real_rows(mask)

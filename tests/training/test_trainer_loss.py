@@ -83,7 +83,9 @@ def test_packing_is_refused_for_just_the_models_that_leak(name, tmp_path):
         for run in (trainer.train, partial(trainer.evaluate, PACKED.to_torch())):
             with pytest.raises(ValueError, match=r"see each other.*flatten=False"):
                 run()
-        rows = EXAMPLES.batch(4, pad_remainder=True).map(partial(pipeline.huggingface_inputs, flatten=False))
+        rows = EXAMPLES.batch(4, pad_remainder=True).map(
+            partial(pipeline.huggingface_inputs, flatten=False)
+        )
         trainer = trainer_of(name, rows, tmp_path)
     assert 0 < trainer.train().training_loss < 20
 

@@ -177,7 +177,7 @@ def _standard_calls(given: Any, place: str, from_arrow: bool) -> list[dict[str, 
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise ConversationError(f"tool call {number} of {place} has no 'name': {shown(call)}")
         keys = ("arguments", "parameters", "args", "input")
-        arguments = next((function[key] for key in keys if function.get(key)), {})
+        arguments: Any = next((function[key] for key in keys if function.get(key)), {})
         own = {"name": function["name"], "arguments": decoded(arguments)}
         rest = {k: v for k, v in call.items() if v is not None and k not in ("name", *keys)}
         standard.append({**rest, "type": "function", "function": own})

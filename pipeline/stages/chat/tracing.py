@@ -75,7 +75,7 @@ class Tracer(ImmutableSandboxedEnvironment):
                 return None
             return self._sought if Rendering(text).text == expected else None
 
-    def call(self, context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         owner = getattr(function, "__wrapped__", function)  # The sandbox wraps `str.format`.
         owner, name = getattr(owner, "__self__", None), getattr(owner, "__name__", "")
         if isinstance(owner, str):
@@ -87,7 +87,7 @@ class Tracer(ImmutableSandboxedEnvironment):
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
         return super().call_binop(context, operator, self._watch(left, operator, right), right)
 
-    def _watched(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    def _watched(self, name: str, function: Any) -> Callable[..., Any]:
         skipped = int(hasattr(function, "jinja_pass_arg"))  # Jinja passes these its context first.
 
         @wraps(function)
@@ -173,6 +173,6 @@ class _Watching(NodeTransformer):
         return node
 
 
-def _watch(value: nodes.Expr, operation: str, *others: nodes.Expr) -> nodes.Filter:
+def _watch(value: Any, operation: str, *others: nodes.Expr) -> nodes.Filter:
     arguments = [nodes.Const(operation), *others]
     return nodes.Filter(value, "watch", arguments, [], None, None, lineno=value.lineno)

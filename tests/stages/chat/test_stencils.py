@@ -33,7 +33,20 @@ INSPECTING = [
     "{{ '!' if messages | selectattr('content', 'lt', 'h') | list }}{{ m.content }}",
     "{{ '%.9s' % m.content }}",
 ]
-_WORDS = ["hi", "Hi there", "?", " ", "\n", '"', "{}", "{0}", "<think>", "</think>", "\ufdd1", "\ufdd0"]
+_WORDS = [
+    "hi",
+    "Hi there",
+    "?",
+    " ",
+    "\n",
+    '"',
+    "{}",
+    "{0}",
+    "<think>",
+    "</think>",
+    "\ufdd1",
+    "\ufdd0",
+]
 TEXTS = st.lists(st.sampled_from(_WORDS), max_size=3).map("".join)
 
 
