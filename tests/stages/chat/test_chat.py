@@ -52,9 +52,15 @@ def tokenizer():
     return transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
-@pytest.fixture(scope="module")
-def encoder(tokenizer):
-    return ChatEncoder(tokenizer.backend_tokenizer)
+@pytest.fixture(scope="module", params=["bytes", "pieces"])
+def encoder(tokenizer, request):
+    if request.param == "bytes":
+        return ChatEncoder(tokenizer.backend_tokenizer)
+    pieces = [*(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "▁a"]
+    vocabulary = {piece: id for id, piece in enumerate(pieces)}
+    llama = transformers.LlamaTokenizer(vocab=vocabulary, merges=[("▁", "a")])
+    llama.add_tokens(["<|im_end|>"], special_tokens=True)
+    return ChatEncoder(llama.backend_tokenizer)
 
 
 def chats(*conversations, **columns):
@@ -110,7 +116,9 @@ def test_awkward_turns(tokenizer, template):
 @given(st.lists(st.tuples(texts, texts, texts), min_size=1, max_size=3))
 def test_spelling_weights_the_ids_that_offsets_do(encoder, drawn):
     rendered = [[before, answer + "<|im_end|>", after] for before, answer, after in drawn]
-    assert encoder._by_spelling([["G", "rüße 🙂", "\n<|im_end|>"]])
+    rendered += [["<|im_end|>" + before, *rest] for before, *rest in rendered]
+    with mock.patch.object(encoder, "_by_offsets", side_effect=AssertionError):
+        encoder.encode([["<|im_end|>G", "rüße 🙂", "\n<|im_end|>"]])
     ids, weights = encoder.encode(rendered)
     with mock.patch.object(encoder, "_spellings", None):
         expected_ids, expected_weights = encoder.encode(rendered)

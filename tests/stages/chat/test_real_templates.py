@@ -13,10 +13,8 @@ import pipeline
 if (TRL := find_spec("trl")) is None:
     pytest.skip("needs trl", allow_module_level=True)
 FOLDER = Path(TRL.origin).with_name("chat_templates")
-SOME = (
-    "cohere deepseekv3 gemma3 glm4moe gptoss llama3 llama3_1 mistral_nemo phi3 qwen2_5 qwen3"
-    " qwen3_training smolvlm"
-).split()
+SOME = ["cohere", "deepseekv3", "gemma3", "glm4moe", "gptoss", "llama3", "llama3_1", "mistral_nemo"]
+SOME += ["phi3", "qwen2_5", "qwen3", "qwen3_training", "smolvlm"]
 NAMES = sorted(p.stem for p in FOLDER.glob("*.jinja")) if os.getenv("ALL_TEMPLATES") else SOME
 OSLO = call("weather", '{"city":"Oslo"}')
 
