@@ -9,6 +9,7 @@ An input's first byte picks the options.
 
 import gzip
 import json
+import re
 import sys
 import tempfile
 from contextlib import suppress
@@ -123,7 +124,8 @@ def fuzz_jsonl(choice, data):
         outcome(readers.read_jsonl, path, ["t", "n"] if choice & 8 else None, bad_records=mode)
         return
     dtypes = dict(list(JSON_TYPES.items())[: (choice & 6) // 2])
-    if b"[" in data and len(dtypes) > 1:  # A list would make its column one of sequences.
+    # The slow reader knows no lists or documents, and checks the encoding of unread keys too.
+    if b"[" in data or re.search(rb"{\s*\n", data) or slow.decoded(data) is None:
         outcome(readers.read_jsonl, path, list(dtypes), dtypes=dtypes, bad_records=mode)
         return
     got = outcome(readers.read_jsonl, path, list(dtypes), dtypes=dtypes, bad_records=mode)

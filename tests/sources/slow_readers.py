@@ -25,7 +25,7 @@ def quoted_records(text, separator):
     text += "\n" * (not text.endswith("\n") and text != "")
     at = record_start = 0
     while at < len(text):
-        end = "\r\n" if text.startswith("\r\n", at) else "\n"
+        end = next((each for each in ("\r\r\n", "\r\n") if text.startswith(each, at)), "\n")
         if state == "quoted" and text.startswith('""', at):
             field, at = field + '"', at + 2
         elif state == "quoted":
