@@ -36,6 +36,11 @@ class Thing(NamedTuple):
     name: str
     inner: str = ""  # A module's path below `sys.path`, since each host may keep it elsewhere.
 
+    @property
+    def is_sqlite_log(self) -> bool:
+        """Changes to a database may lie in its log alone, while some connection is open."""
+        return self.name.endswith("-wal")
+
     def stamp(self) -> str:
         if self.kind == "variable":  # Its value may be a secret, so only a digest is stored.
             return _digest_of(os.environ.get(self.name))
@@ -48,7 +53,7 @@ class Thing(NamedTuple):
         except (OSError, ValueError):
             return ""
         # SQLite makes an empty log for as long as anyone reads the database.
-        return "" if self.name.endswith("-wal") and not file.size else f"{file.size}:{file.stamp}"
+        return "" if self.is_sqlite_log and not file.size else f"{file.size}:{file.stamp}"
 
     def mark(self, *, digested: bool = True) -> Mark:
         stamp = self.stamp()
@@ -161,8 +166,10 @@ class Dependencies:
                     marks[thing] = mark
             elif thing not in own or thing.stamp() == mark.stamp != "":
                 marks[thing] = mark
-            elif thing.kind != "path" and (now := thing.mark(digested=False)).stamp:
-                marks[thing] = now
+            elif thing.kind != "path":
+                now = thing.mark(digested=False)
+                if now.stamp or thing.is_sqlite_log:  # Otherwise it was a temporary file.
+                    marks[thing] = now
         return Dependencies(marks, incomplete=self.incomplete)
 
     def to_bytes(self) -> bytes:

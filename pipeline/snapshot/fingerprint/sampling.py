@@ -41,7 +41,8 @@ def observed(items: Generator[T, None, None], recorder: Recorder) -> Generator[T
 class Sampler:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder, self._used = recorder, recorder.used
-        self._left: float = _EVENTS_A_STRETCH if recorder.code else 0
+        is_needed = recorder.code and not recorder.code.is_self_contained
+        self._left: float = _EVENTS_A_STRETCH if is_needed else 0
         self._guesses = 0
         self._tried: set[str] = set()
         self._followed: set[object] = set()

@@ -44,9 +44,8 @@ def text(version):
     put("shelf/x.txt", version)
 
 
-def database(version, journal="delete"):
+def database(version):
     with closing(sqlite3.connect("shelf/x.db")) as connection, connection:
-        connection.execute(f"pragma journal_mode={journal}")
         connection.execute("create table if not exists t (v)")
         connection.execute("insert into t values (?)", [version])
 
@@ -60,6 +59,11 @@ def parquet(version, path="shelf/x.parquet"):
 def pieces(version):
     model = (Path(__file__).parents[3] / "testdata" / "sample.spm.model").read_bytes()
     Path("shelf/x.model").write_bytes(model.replace(b"<unk>", b"<un%s>" % version.encode()))
+
+
+def vocabulary(version):
+    tokenizers = pytest.importorskip("tokenizers", minversion="0.1")
+    tokenizers.Tokenizer(tokenizers.models.BPE({version: 0}, [])).save("shelf/x.json")
 
 
 def installed(version):
@@ -117,10 +121,7 @@ CASES = {
     "np.memmap": (text, "def g(): return numpy.memmap(at('.txt'), mode='r')[0]"),
     "np.fromfile": (text, "def g(): return numpy.fromfile(at('.txt'), 'u1')"),
     "sqlite": (database, QUERY.format("at('.db')")),
-    "sqlite with a log": (
-        lambda v: database(v, "wal"),
-        QUERY.format("f\"file:{at('.db')}\", uri=True"),
-    ),
+    "sqlite by URI": (database, QUERY.format("f\"file:{at('.db')}?mode=ro\", uri=True")),
     "pyarrow": (
         parquet,
         "def g():\n import pyarrow.parquet as p\n return p.read_table(at('.parquet'))['v']",
@@ -179,6 +180,22 @@ CASES = {
         "def g(): return text_of('.txt')\n"
         "def rows():\n for n in range(LAST + 1): yield f({'n': n})\n"
         "def recipe(numbers): return pipeline.from_iterable(rows)",
+    ),
+    "a library's generator": (
+        text,
+        "import fileinput\ndef recipe(numbers):\n return pipeline.from_iterable(\n"
+        "  lambda: map(dict, zip(zip('n', fileinput.FileInput(at('.txt'))))))",
+    ),
+    "a tokenizer of the user's": (
+        text,
+        "class T(pipeline.ByteTokenizer):\n def _encode(s, texts, room):\n"
+        "  return pipeline.Ragged.from_rows([numpy.int32([int(text_of('.txt'))])])\n"
+        "def recipe(numbers): return pipeline.from_arrays({'n': ['a']}).tokenize(T(), eos=False)",
+    ),
+    "a compiled class": (
+        vocabulary,
+        "import tokenizers\n"
+        "def g(): return tokenizers.Tokenizer.from_file(at('.json')).id_to_token(0)",
     ),
     "a dataset made by a function": (
         text,
@@ -268,6 +285,18 @@ def test_paths_in_the_data(start, reader):
     assert stored(start(program)) == stored(start(program))
     write("2", paths[-1])
     assert stored(start(program))[0][-1] == "2"
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+def test_a_change_that_lies_in_a_databases_log(start):
+    with closing(sqlite3.connect("shelf/x.db")) as other:
+        other.executescript(
+            "pragma journal_mode=wal; create table t (v); pragma wal_checkpoint(truncate)"
+        )
+        first = stored(start(CASES["sqlite"][1]))
+        assert stored(start(CASES["sqlite"][1])) == first
+        database("2")
+        assert stored(start(CASES["sqlite"][1]))[0][-1] == "[('2',)]"
 
 
 def test_a_path_that_is_only_passed_along_does_not_count(start):

@@ -106,11 +106,11 @@ def test_an_abandoned_write_leaves_nothing(store, bucket):
 
 def test_a_killed_writer_is_replaced_at_once(store, bucket):
     script = (
-        "import os, sys; from snapshot.test_object_store import noise\n"
+        "import os, sys; from snapshot.store.test_object_store import noise\n"
         "for _ in noise().snapshot(sys.argv[1], shard_size_bytes=1 << 20).prefetch(threads=0):"
         " os.kill(os.getpid(), 9)"
     )
-    tests = Path(__file__).parents[1]
+    tests = Path(__file__).parents[2]
     variables = os.environ | {"PYTHONPATH": f"{tests}:{tests.parent}"}
     assert subprocess.run([sys.executable, "-c", script, bucket], env=variables).returncode == -9
     assert kinds_of_file(store, bucket) == ["shard", "stream"]
