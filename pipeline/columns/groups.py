@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -12,7 +12,7 @@ from pipeline.columns import Ragged
 from pipeline.columns.gather import EXAMPLE_MASK, cut_into_batches, lay_out
 from pipeline.columns.misfits import MISFITS, grouped_misfits
 from pipeline.columns.spans import offsets_of, span_indices
-from pipeline.columns.table import Columns, Index, Table, join_tables, make_keys
+from pipeline.columns.table import Columns, Index, Table, join_tables, make_keys, salted
 from pipeline.columns.values import Column, Spec, element_type, object_column
 
 G = TypeVar("G", bound="Groups")
@@ -41,6 +41,7 @@ class Groups(Table):
     def join(self, others: Sequence[Any]) -> Table:
         parts = [self, *others]
         members = join_tables([part.members for part in parts])
+        members = members if len(members) else self.members  # Rows of padding need columns too.
         return replace(self, members=members, counts=np.concatenate([p.counts for p in parts]))
 
     def settled(self) -> Table:
@@ -215,3 +216,17 @@ class Batches(Groups):
                 cut_into_batches(flat, self.heights, widths[sequence] if sequence else slots),
                 sequence,
             )
+
+
+def with_examples(table: Table, change: Callable[[Columns], Columns]) -> Table:
+    """The same plan, if the table is one, over a changed table of its examples."""
+    if isinstance(table, Groups):
+        return replace(table, members=with_examples(table.members, change))
+    return change(table.gather())
+
+
+def in_another_pass(table: Table, epoch: int) -> Table:
+    """Rows of the first pass, with keys from which seeded functions draw anew."""
+    if not epoch or not len(table):
+        return table
+    return with_examples(table, lambda rows: rows.with_columns({}, salted(rows.keys, epoch)))

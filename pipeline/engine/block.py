@@ -9,15 +9,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipeline.columns.table import Table, join_tables
+from pipeline.columns.table import EMPTY, Table, join_tables
 
 BLOCK_BYTES = 1 << 20
 
 Counts = Mapping[str, int]  # "name" or "group/name", as `stats` shows them.
 NO_COUNTS: Counts = MappingProxyType({})
 
-# A stage's own state, in JSON's types, and how many rows after it have been delivered.
-Position = tuple[Any, int]
+# A stage's own state, in JSON's types, and how many rows after it have been delivered. A landmark
+# may follow: the number and the key of a later row, which must turn up again on resuming.
+Position = tuple[Any, ...]
 START: Position = (None, 0)
 
 
@@ -63,7 +64,7 @@ Cursor = Generator[Block, None, None]
 
 
 def further(position: Position, rows: int) -> Position:
-    return position[0], position[1] + rows
+    return (position[0], position[1] + rows, *position[2:])
 
 
 def add_counts(*parts: Counts) -> Counts:
@@ -77,6 +78,17 @@ def filtered_counts(counts: Counts) -> dict[str, int]:
     """The counts of filtered examples, by reason."""
     parts = ((key.partition("/"), count) for key, count in counts.items())
     return {reason: count for (group, _, reason), count in parts if group == "filtered" and count}
+
+
+def with_starts(blocks: Iterable[Block]) -> Iterator[Block]:
+    """Announces each block with an empty one, which ends at its start.
+
+    A stage whose state is its input's position then holds one that has the block's landmark.
+    """
+    for block in blocks:
+        if len(block.table):
+            yield Block(EMPTY, block.start, block.start)
+        yield block
 
 
 def split_blocks(

@@ -10,6 +10,7 @@ import numpy as np
 from pipeline.columns.spans import offsets_of, span_indices
 from pipeline.columns.table import CHUNK
 from pipeline.engine.block import START, Block
+from pipeline.engine.progress import Progress
 from pipeline.engine.stage import Request, Stage
 
 
@@ -31,8 +32,18 @@ def count_rows(stage: Stage, request: Request) -> int:
     """The number of rows in one pass. Unless that is known, it costs one reading of the source."""
     if stage.length is not None:
         return stage.length
-    whole = Request(request.workers, request.epoch, request.order_epoch, sharded=True)
-    return sum(len(block.table) for block in same_rows(stage).open(whole))
+    return sum(len(block.table) for block in _counting_pass(stage, request))
+
+
+def _counting_pass(stage: Stage, request: Request) -> Iterator[Block]:
+    whole = request._replace(shuffle_seed=None, chunks=None, sharded=True)
+    with (
+        Progress("counting", stage.length, stage.facts.level, True) as progress,
+        closing(same_rows(stage).open(whole)) as blocks,
+    ):
+        for block in blocks:
+            progress.advance(len(block.table))
+            yield block
 
 
 class Numbering:
@@ -40,18 +51,25 @@ class Numbering:
 
     def __init__(self, stage: Stage) -> None:
         self._stage = stage
-        self._counted: dict[int, np.ndarray] = {}
+        self._counted: dict[tuple[int, int], np.ndarray] = {}
 
-    def first_rows(self, request: Request, chunks: range) -> np.ndarray:
+    def total(self, request: Request) -> int:
+        return int(self._first_rows(request)[-1]) if (rows := self._stage.length) is None else rows
+
+    def _first_rows(self, request: Request) -> np.ndarray:
         """The number of rows before each chunk, and then their total. It reads the source once."""
-        stage = same_rows(self._stage)
-        epoch = request.epoch if stage.facts.varies_by_pass else 0
-        if (counted := self._counted.get(epoch)) is None:
-            sizes = np.zeros(chunks.stop, np.int64)
-            for block in stage.open(Request(request.workers, epoch, sharded=True)):
-                np.add.at(sizes, block.table.keys[:, CHUNK], 1)
-            self._counted = {epoch: (counted := offsets_of(sizes))}
-        return counted
+        varies = same_rows(self._stage).facts.varies_by_pass
+        which = (request.epoch, request.redraw) if varies else (0, 0)
+        if which not in self._counted:
+            if (chunks := ordered_chunks(self._stage)) is None:
+                sizes = np.array([count_rows(self._stage, request)])
+            else:
+                sizes = np.zeros(chunks.stop, np.int64)
+                for block in _counting_pass(self._stage, request):
+                    np.add.at(sizes, block.table.keys[:, CHUNK], 1)
+            self._counted = {key: rows for key, rows in self._counted.items() if key == (0, 0)}
+            self._counted[which] = offsets_of(sizes)
+        return self._counted[which]
 
     def blocks(self, request: Request, state: Any) -> Iterator[tuple[Block, np.ndarray, Any]]:
         """Each block, the numbers of its rows, and the state from which to go on after it."""
@@ -60,7 +78,7 @@ class Numbering:
         if chunks is None:
             request = request.in_order()
         elif request.chunks is not None or (request.shuffle_seed is not None and len(chunks) > 1):
-            first_rows = self.first_rows(request, chunks)
+            first_rows = self._first_rows(request)
         # The rows seen so far in each unfinished chunk. In order, all are counted under chunk 0.
         seen = Counter(dict(progress))
         with closing(self._stage.open(request, position)) as blocks:

@@ -20,6 +20,7 @@ class Layout(NamedTuple):
     max_segments: int | None = None
     bucketed: bool = False
     padded_batches: bool = False  # Whether a batch may have rows that hold no example.
+    has_fillers: bool = False  # Whether `shard` may have added such rows, unasked.
 
 
 class Facts(NamedTuple):
@@ -30,10 +31,12 @@ class Facts(NamedTuple):
     kinds: Kinds | None = None  # The columns, if known, so that a wrong recipe fails at once.
     layout: Layout = Layout()
     endless: bool = False
+    may_be_endless: bool = False  # It comes from a generator, which need not end.
     repeats: bool = False  # It holds several passes over its source.
     shuffled: bool = False  # Its order is random across a whole pass.
     varies_by_pass: bool = False  # Its order or its values are drawn anew in each pass.
     filters_at_random: bool = False  # Which rows it holds is drawn anew in each pass.
+    streams: bool = False  # Its source's chunks can be read only from their start.
     stored: bool = False  # It comes from a snapshot, where values are smaller than in memory.
     skips_bad: bool = False  # Its reader was told to skip bad records.
     present: Callable[[dict[str, Any]], Any] | None = None  # Gives an output the user's form.
@@ -46,7 +49,6 @@ class Facts(NamedTuple):
     by_row: bool = False  # What it makes of a row does not depend on the other rows.
     keys_in_order: bool = False  # Sorting its rows by key gives their order in the source.
     makes_windows: bool = False  # Each step is a whole window, with borders fixed by the recipe.
-    streams: bool = False  # It is a source whose chunks can be read only from their start.
     counts_rounds: bool = False  # Its state counts rounds of all the ranks, so any rank can use it.
 
     def inherited(self, **changes: Any) -> Facts:
@@ -79,8 +81,16 @@ def merged_facts(inputs: Sequence[Facts]) -> Facts:
         next((each.max_segments for each in layouts if each.packed), None),
         any(each.bucketed for each in layouts),
         any(each.padded_batches for each in layouts),
+        any(each.has_fillers for each in layouts),
     )
-    of_any = ("endless", "repeats", "varies_by_pass", "filters_at_random", "stored")
+    of_any = (
+        "endless",
+        "may_be_endless",
+        "repeats",
+        "varies_by_pass",
+        "filters_at_random",
+        "stored",
+    )
     changes = {name: any(getattr(facts, name) for facts in inputs) for name in of_any}
     changes["skips_bad"] = all(facts.skips_bad for facts in inputs)
     return inputs[0].inherited(layout=layout, shuffled=False, **changes)

@@ -64,28 +64,32 @@ class Pool:
         self._threads: list[threading.Thread] = []
 
     @property
-    def is_staffed(self) -> bool:
+    def has_threads(self) -> bool:
         return bool(self._threads)
 
-    def submit(self, task: Task[Any], *, hire: bool = True) -> None:
-        """Without `hire`, the task may lie there until somebody calls `run_one`."""
+    def submit(self, task: Task[Any], *, start_thread: bool = True) -> None:
+        """Without `start_thread`, the task may lie there until somebody calls `run_one`."""
         self._queue.put(task)
-        if self._closed:  # The task may lie behind the end.
+        if self._closed:
+            task.call = None  # Nobody may run it, and it must not keep its block alive.
             raise Stopped
-        if hire and len(self._threads) < self._size:
-            self._threads.append(start_thread(self._serve))
+        if start_thread and len(self._threads) < self._size:
+            self._threads.append(started_thread(self._serve))
 
     def run_one(self, *, wait: bool = False) -> bool:
         """Runs the next task in this thread. False if there is none."""
+        if task := self._next_task(wait):
+            task.run()
+        return task is not None
+
+    def _next_task(self, wait: bool) -> Task[Any] | None:
         try:
             task = self._queue.get(wait)
         except Empty:
-            return False
+            return None
         if task is None:
-            self._queue.put(None)  # For the next thread.
-            return False
-        task.run()
-        return True
+            self._queue.put(None)  # The next thread must see the end too.
+        return task
 
     def close(self) -> None:
         """Lets the threads end once the queue is empty."""
@@ -93,8 +97,12 @@ class Pool:
         self._queue.put(None)
 
     def join(self, deadline: float | None = None) -> None:
+        """Waits for the threads of a closed pool, and lets go of the tasks that they left."""
         for thread in self._threads:
             join_thread(thread, deadline)
+        while task := self._next_task(wait=False):
+            task.call = None
+            task.run()
 
     def _serve(self) -> None:
         while self.run_one(wait=True):
@@ -106,7 +114,7 @@ def join_thread(thread: threading.Thread, deadline: float | None) -> None:
         thread.join(None if deadline is None else max(0, deadline - perf_counter()))
 
 
-def start_thread(target: Callable[[], None]) -> threading.Thread:
+def started_thread(target: Callable[[], None]) -> threading.Thread:
     def run() -> None:
         prime_heap()
         target()

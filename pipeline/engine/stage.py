@@ -28,6 +28,7 @@ class Request(NamedTuple):
     workers: Workers
     epoch: int = 0  # The number of the pass, for the random draws of each example.
     order_epoch: int = 0  # The number of the pass, for shuffling. `take` and `skip` hold it at 0.
+    redraw: int = 0  # The number of the pass for all but filters, while `epoch` is held at 0.
     shuffle_seed: int | None = None  # Asks the source for its chunks in a random order.
     chunks: range | None = None  # Asks for only these of `Stage.chunks`.
     sharded: bool = False  # A later `shard` keeps only a part, so values should be copied late.
@@ -124,14 +125,14 @@ class Stage(ABC):
 
     def open(self, request: Request, position: Position | None = None) -> Cursor:
         """The blocks that follow `position`. Starting and resuming both come through here."""
-        state, skip = position or START
-        if skip and (later := self.advanced(state, skip)) is not None:
-            state, skip = later, 0
+        start = position or START
+        if start[1] and (later := self.advanced(*start[:2])) is not None:
+            start = later, 0
         if self.facts.input_order == "needed":
             request = request.in_order()
-        steps = self.steps(request, state)
+        steps = self.steps(request, start[0])
         try:
-            blocks = blocks_of(steps, (state, skip), self.name, request.workers)
+            blocks = blocks_of(steps, start, self.name, request.workers, self.locate)
             yield from never_idle(blocks, self.name) if self.facts.endless else blocks
         finally:
             if hasattr(steps, "close"):
@@ -195,10 +196,21 @@ class Indexable(Protocol):
 class Storing(Protocol):
     """A stage that may keep its output on disk."""
 
+    @property
+    def stores(self) -> bool:
+        """False if it is set to pass its input through."""
+
+    @property
+    def last_written(self) -> dict[int, Table]:
+        """While it is being written, the latest row under its number."""
+
+    def reading_as_source(self, workers: Workers) -> Stage:
+        """This stage, written now if need be, so that it has chunks and keys as a source has."""
+
     def as_source(self, workers: Workers | None) -> Stage | None:
         """The source that reads what it stored, which `workers` write first if need be.
 
-        Without `workers` it returns itself, and if it is set to store nothing, None.
+        It is None if nothing is stored, or nothing yet and there are no `workers`.
         """
 
 

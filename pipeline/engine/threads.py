@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 from time import perf_counter
 from typing import TypeVar
 
-from pipeline.engine.pool import Pool, Stopped, Task, join_thread, prime_heap, start_thread
+from pipeline.engine.pool import Pool, Stopped, Task, join_thread, prime_heap, started_thread
 from pipeline.tokenizers.threads import default_threads
 
 T = TypeVar("T")
@@ -64,7 +64,7 @@ class Workers:
 
     @contextmanager
     def timed(self, label: str | None) -> Iterator[None]:
-        """Books the time inside, less that of timings nested in it. None books it nowhere."""
+        """Adds the time inside, less that of nested timings, to `seconds[label]`, if not None."""
         outer, self._nested.seconds = getattr(self._nested, "seconds", 0.0), 0.0
         start = perf_counter()
         try:
@@ -115,9 +115,9 @@ class Workers:
                         tasks.append(self._task(function, item, label))
                         shares.append(share(item) if share else 0)
                         # An only item waits for the caller, so a small input costs no thread.
-                        pool.submit(tasks[-1], hire=threads is not None or len(tasks) > 1)
+                        pool.submit(tasks[-1], start_thread=threads is not None or len(tasks) > 1)
                         slow = perf_counter() - asked > _SLOW_SECONDS
-                        if slow and (tasks[0].done or not pool.is_staffed):
+                        if slow and (tasks[0].done or not pool.has_threads):
                             break
                 if not tasks:
                     break
@@ -182,7 +182,7 @@ class Workers:
 
         with self._changed:
             self.check()
-            self._producers.append(start_thread(produce))
+            self._producers.append(started_thread(produce))
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: ready or outcome or self._stopped)

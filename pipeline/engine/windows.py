@@ -125,6 +125,14 @@ class WindowReader:
     def take(self, rows: int) -> Block:
         return self.consume(rows, self.peek(rows))
 
+    def lead_in(self) -> Block:
+        """Moves up to the next row, and returns the counts on the way."""
+        self.fill(1)
+        block = self.take(0)
+        if self._held:  # The same place, but with the next block's landmark.
+            self.position = self._held[0][0].start
+        return block._replace(end=self.position)
+
     def read_groups(self, size: int) -> Block:
         """Whole groups of `size` rows, or the short one that is left at the end."""
         held = self.fill(size)

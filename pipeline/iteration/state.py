@@ -1,65 +1,66 @@
-"""The saved form of an iterator's position, and the check that it fits the recipe."""
+"""The saved form of an iterator's place."""
 
+import base64
 import json
+import zlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-from pipeline.engine.block import Counts, Position
-from pipeline.engine.stage import Stage
+from pipeline.engine.block import Position
 
-STATE_VERSION = 1
-
-
-def recipe_of(stage: Stage, epoch: int) -> list[str]:
-    """Each stage's name, with a digest of its parameters."""
-    described = []
-    for each in stage.lineage():
-        parameters = getattr(each, "state_parameters", each.parameters)()
-        any_ranks = getattr(each, "any_ranks", False) and not epoch
-        described.append(f"{each.name}:{_digest({} if any_ranks else parameters)}")
-    return described + [f"epoch:{_digest({'number': epoch})}"] * bool(epoch)
+STATE_VERSION = 2
 
 
-def _digest(parameters: dict[str, Any]) -> str:
-    from hashlib import sha256  # Loading OpenSSL would be a tenth of `import pipeline`.
+class State(NamedTuple):
+    position: Position
+    counts: dict[str, int]
+    step: int | None  # The outputs before the position. Version 1 did not record it.
+    order: int  # The planner's.
+    dtypes: list[dict[str, str]]  # Of each stage that settles them.
+    identity: dict[str, Any]  # What is needed to tell whether the recipe or the data has changed.
 
-    return sha256(json.dumps(parameters, sort_keys=True).encode()).hexdigest()[:12]
 
-
-def save_state(recipe: list[str], position: Position, counts: Counts) -> dict[str, Any]:
-    # Flat, and with the position as text, so that checkpointers that walk a tree or turn its
-    # leaves into arrays see the same structure at every step.
+def saved_form(state: State) -> dict[str, Any]:
+    # Flat, and with lists as text, so that checkpointers that walk a tree or turn its leaves into
+    # arrays see the same structure at every step.
     return {
         "version": STATE_VERSION,
-        "recipe": " ".join(recipe),
-        "position": json.dumps(position, separators=(",", ":")),
-        "counts": json.dumps(counts, separators=(",", ":"), sort_keys=True),
+        "step": -1 if state.step is None else state.step,
+        "position": _text(state.position),
+        "counts": _text(dict(sorted(state.counts.items()))),
+        "identity": packed_text(_text([state.order, state.dtypes, state.identity]).encode()),
     }
 
 
-def load_state(recipe: list[str], state: Mapping[str, Any]) -> tuple[Position, Counts]:
-    if not isinstance(state, Mapping) or "version" not in state:
+def loaded(saved: Mapping[str, Any]) -> State:
+    if not isinstance(saved, Mapping) or "version" not in saved:
         raise ValueError("this is not an iterator's state; pass what state_dict() returned")
-    if state["version"] != STATE_VERSION:
+    if saved["version"] not in range(1, STATE_VERSION + 1):
         raise ValueError(
-            f"the state has format version {state['version']!r}, and this release reads"
+            f"the state has format version {saved['version']!r}, and this release reads up to"
             f" {STATE_VERSION}; upgrade input-pipeline"
         )
     try:
-        saved, counts = state["recipe"].split(), dict(json.loads(state["counts"]))
-        own, skip = json.loads(state["position"])
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise ValueError(f"the state is damaged: {error!r}") from None
-    names, saved_names = ([entry.split(":")[0] for entry in each] for each in (recipe, saved))
-    if names != saved_names:
-        raise ValueError(
-            f"the state was saved from other stages: {', '.join(saved_names)};"
-            f" this dataset has {', '.join(names)}"
+        own, skip, *landmark = json.loads(saved["position"])
+        position, counts = (own, skip, *landmark), dict(json.loads(saved["counts"]))
+        if saved["version"] == 1:
+            return State(position, counts, None, 1, [], {"version 1": saved["recipe"].split()})
+        step, (order, dtypes, identity) = (
+            saved["step"],
+            json.loads(unpacked_text(saved["identity"])),
         )
-    for name, now, then in zip(names, recipe, saved, strict=True):
-        if now != then:
-            raise ValueError(
-                f"the state does not fit this dataset: {name} had other parameters, another"
-                " vocabulary or files of other sizes when it was saved"
-            )
-    return (own, skip), counts
+        return State(position, counts, None if step < 0 else int(step), order, dtypes, identity)
+    except (KeyError, TypeError, ValueError, AttributeError, zlib.error) as error:
+        raise ValueError(f"the state is damaged: {error!r}") from None
+
+
+def _text(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"))
+
+
+def packed_text(data: bytes) -> str:
+    return base64.b85encode(zlib.compress(data)).decode()
+
+
+def unpacked_text(text: str) -> bytes:
+    return zlib.decompress(base64.b85decode(text))

@@ -3,19 +3,29 @@
 A rewrite may move a stage only where no user can tell.
 """
 
+from dataclasses import replace
+
 from pipeline.engine.stage import Stage
 from pipeline.engine.threads import Workers
-from pipeline.planner.sharding import place_shard, with_strategies
-from pipeline.planner.shuffling import with_known_chunks, with_reshuffle
+from pipeline.planner.sharding import place_shard, with_strategy
+from pipeline.planner.shuffling import with_known_chunks, with_reshuffle, with_whole_pass
+from pipeline.planner.splitting import with_fixed_members
 from pipeline.planner.turns import share_of
-from pipeline.planner.walking import rewritten
+from pipeline.planner.walking import Later, rewritten
 from pipeline.stages.order.cut import Cut
-from pipeline.stages.order.shuffle import Shuffle
 from pipeline.stages.shard.base import Shard
+
+# Saved state is a place in one order of the rows, so a run keeps the order that it began with.
+# Order 1 is that of release 0.3.0 and earlier.
+LATEST_ORDER = 2
 
 
 def plan(
-    recipe: Stage, workers: Workers | None = None, *, worker: tuple[int, int] | None = None
+    recipe: Stage,
+    workers: Workers | None = None,
+    *,
+    worker: tuple[int, int] | None = None,
+    order: int = LATEST_ORDER,
 ) -> Stage:
     """The stages that carry out `recipe`.
 
@@ -24,13 +34,21 @@ def plan(
             is good for looking at, but not for running.
         worker: the number of processes that take turns at the outputs, and this one's index.
     """
+    is_latest = order == LATEST_ORDER
 
-    def placed(stage: Stage, later: tuple[Stage, ...]) -> Stage:
+    def placed(stage: Stage, later: Later) -> Stage:
         if isinstance(stage, Shard):
-            return place_shard(stage)
-        if isinstance(stage, Cut):
-            stage = with_reshuffle(stage)
-        return with_known_chunks(stage, workers) if isinstance(stage, Shuffle) else stage
+            return place_shard(stage, later, in_step=is_latest)
+        return (
+            with_reshuffle(replace(stage, redraws=is_latest)) if isinstance(stage, Cut) else stage
+        )
 
-    stage = with_strategies(rewritten(recipe, placed), alone=worker is None)
+    def prepared(stage: Stage, later: Later) -> Stage:
+        if isinstance(stage, Shard):
+            return with_strategy(stage, later, alone=worker is None)
+        stage = with_whole_pass(stage) if is_latest else stage
+        return with_known_chunks(stage, later, workers) if workers else stage
+
+    stage = rewritten(recipe, with_fixed_members) if is_latest else recipe
+    stage = rewritten(rewritten(stage, placed), prepared)
     return stage if worker is None else share_of(stage, *worker)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from pipeline.engine.stage import Stage, Transform
-from pipeline.planner.walking import Later, is_row_work, rewritten
+from pipeline.planner.walking import Later, is_row_work, rewritten, stacked
 from pipeline.stages.order.cut import Cut, Take
 from pipeline.stages.order.repeat import Repeat
 from pipeline.stages.order.shuffle import Reshuffle, Shuffle
@@ -14,12 +14,18 @@ from pipeline.stages.shard.rows import DealRows, DivideChunks
 _EVEN_CHUNKS = 16  # With this many chunks each, the ranks' parts are about equal.
 
 
-def place_shard(shard: Shard) -> Stage:
+def place_shard(shard: Shard, later: Later, *, in_step: bool) -> Stage:
     """Moves the shard in front of the stages that can run on this rank's part alone."""
     stage = shard.upstream
     if stage.facts.level == "examples":
-        if isinstance(stage, Repeat):  # Each pass is divided in the same way.
-            return replace(stage, upstream=place_shard(replace(shard, upstream=stage.upstream)))
+        # Shuffled examples are dealt on over the end of a pass, which keeps the ranks in step.
+        # Others are divided alike in each pass, so that a later shuffle can still permute chunks.
+        shuffles = [any(isinstance(s, Shuffle) for s in each) for each in (stage.lineage(), later)]
+        if in_step and stage.facts.repeats and shuffles == [True, False]:
+            return replace(shard, across_passes=True)
+        if isinstance(stage, Repeat):
+            inner = place_shard(replace(shard, upstream=stage.upstream), later, in_step=in_step)
+            return replace(stage, upstream=inner)
         return shard
     functions: list[Transform] = []
     orderings: list[Transform] = []
@@ -31,30 +37,22 @@ def place_shard(shard: Shard) -> Stage:
         else:
             break
         stage = stage.upstream
-    for each in (*reversed(orderings), shard, *reversed(functions)):
-        stage = replace(each, upstream=stage)
-    return stage
+    return stacked(stage, [*reversed(orderings), shard, *reversed(functions)])
 
 
-def with_strategies(recipe: Stage, *, alone: bool) -> Stage:
-    """Replaces each shard by its strategy. Unless `alone`, workers will divide the outputs."""
-
-    def strategy(stage: Stage, later: Later) -> Stage:
-        if not isinstance(stage, Shard):
-            return stage
-        given = stage.upstream, stage.num_shards, stage.index, stage.drop_remainder
-        if divides_evenly(stage):
-            return DivideChunks(*given)
-        any_ranks = alone and all(map(_passes_positions_on, later))
-        held = any(isinstance(each, Shuffle) for each in later)
-        if stage.facts.level != "batches":
-            repeated = any(isinstance(each, Repeat) for each in later)
-            return DealRows(*given, any_ranks=any_ranks, held=held, repeated=repeated)
-        facts = (each.facts for each in stage.lineage())
-        filtered = any(f.level == "batches" and f.by_row and not f.keeps_rows for f in facts)
-        return DealBatches(*given, any_ranks=any_ranks, held=held, after_filter=filtered)
-
-    return rewritten(recipe, strategy)
+def with_strategy(shard: Shard, later: Later, *, alone: bool) -> Stage:
+    """The stage that carries out a shard. Unless `alone`, workers will divide its outputs."""
+    given = shard.upstream, shard.num_shards, shard.index, shard.drop_remainder, shard.across_passes
+    if divides_evenly(shard):
+        return DivideChunks(*given)
+    any_ranks = alone and all(map(_passes_positions_on, later))
+    held = any(isinstance(each, Shuffle) for each in later)
+    if shard.facts.level != "batches":
+        repeated = any(isinstance(each, Repeat) for each in later)
+        return DealRows(*given, any_ranks=any_ranks, held=held, repeated=repeated)
+    facts = (each.facts for each in shard.lineage())
+    filtered = any(f.level == "batches" and f.by_row and not f.keeps_rows for f in facts)
+    return DealBatches(*given, any_ranks=any_ranks, held=held, after_filter=filtered)
 
 
 def divides_evenly(shard: Shard) -> bool:
@@ -63,7 +61,7 @@ def divides_evenly(shard: Shard) -> bool:
         return False
     if (chunks := shard.upstream.chunks) is None:
         return False
-    whole_files = next(shard.lineage()).facts.streams and len(chunks) % shard.num_shards == 0
+    whole_files = shard.facts.streams and len(chunks) % shard.num_shards == 0
     return whole_files or len(chunks) >= _EVEN_CHUNKS * shard.num_shards
 
 

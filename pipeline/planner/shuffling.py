@@ -2,12 +2,19 @@
 
 from dataclasses import replace
 
-from pipeline.engine.stage import Stage, Storing, Transform
+from pipeline.engine.stage import Stage, Storing, Transform, with_inputs
 from pipeline.engine.threads import Workers
-from pipeline.stages.order.cut import Cut
+from pipeline.planner.walking import Later, stores
+from pipeline.stages.order.choose import Choose
+from pipeline.stages.order.copy import SeekableCopy
+from pipeline.stages.order.cut import Cut, Take
 from pipeline.stages.order.enumerate import Enumerate
+from pipeline.stages.order.mix import Mix
 from pipeline.stages.order.shuffle import Reshuffle, Shuffle
 from pipeline.stages.shard.base import Shard
+
+# A shuffle reads 16 streams side by side. With this many, a pass has enough such sets to be mixed.
+_ENOUGH_STREAMS = 100
 
 
 def with_reshuffle(cut: Cut) -> Stage:
@@ -20,21 +27,74 @@ def with_reshuffle(cut: Cut) -> Stage:
     return cut
 
 
-def with_known_chunks(shuffle: Shuffle, workers: Workers | None) -> Stage:
-    """Reads a snapshot as a source, if a stage between it and the shuffle counts rows.
+def with_known_chunks(stage: Stage, later: Later, workers: Workers) -> Stage:
+    """Writes a snapshot now, if a stage between it and a shuffle counts rows.
 
     Such a stage lets chunks be permuted only if it knows them, and a snapshot that may not exist
     yet has none.
     """
+    if not (isinstance(stage, Storing) and stage.stores):
+        return stage
+    counted = False
+    for each in later:
+        if each.facts.level != "examples" or not isinstance(each, Transform):
+            break
+        if isinstance(each, Shuffle):
+            return stage.reading_as_source(workers) if counted else stage
+        counted = counted or isinstance(each, Choose | Cut | Enumerate | Shard)
+    return stage
 
-    def known(stage: Stage, counted: bool) -> Stage:
-        if isinstance(stage, Shuffle) or stage.facts.level != "examples":
-            return stage
-        if isinstance(stage, Storing):
-            return (stage.as_source(workers) if counted else None) or stage
-        if not isinstance(stage, Transform):
-            return stage
-        above = known(stage.upstream, counted or isinstance(stage, Cut | Enumerate | Shard))
-        return stage if above is stage.upstream else replace(stage, upstream=above)
 
-    return replace(shuffle, upstream=known(shuffle.upstream, False))
+def with_whole_pass(shuffle: Stage) -> Stage:
+    """Sees to it that a shuffle with no `buffer_size` draws on the whole of a finite pass."""
+    if not isinstance(shuffle, Shuffle) or isinstance(shuffle, Reshuffle):
+        return shuffle
+    if shuffle.buffer_size is None:
+        return replace(shuffle, upstream=_permutable(shuffle.upstream))
+    return (
+        replace(shuffle, permutes_chunks=False) if _order_picks_rows(shuffle.upstream) else shuffle
+    )
+
+
+def _permutable(stage: Stage) -> Stage:
+    """The same rows, from stages that can all give their chunks in a random order.
+
+    A copy is made as early as it can be, where it is cheapest and serves every pass.
+    """
+    facts = stage.facts
+    if facts.shuffled or _seeks(stage):
+        return stage
+    if isinstance(stage, Mix) and not facts.endless:
+        if stage.stop == "first" or stage.length is None:
+            return SeekableCopy(stage)
+        # Every row comes out, so the weights decide only the order, which is to be random.
+        sizes = [
+            float(w and (s.length or 1)) for s, w in zip(stage.sources, stage.weights, strict=True)
+        ]
+        stage = replace(stage, weights=tuple(sizes), by="examples")
+    if stage.inputs and facts.input_order == "any" and not isinstance(stage, Shard):
+        return with_inputs(stage, [_permutable(each) for each in stage.inputs])
+    return stage if facts.endless else SeekableCopy(stage)
+
+
+def _seeks(stage: Stage, divided: range | None = None) -> bool:
+    """Whether a request for permuted chunks gets through to a source that can meet it."""
+    facts = stage.facts
+    if stores(stage):
+        return True
+    if not stage.inputs:
+        return not facts.streams or len(divided or stage.chunks or ()) >= _ENOUGH_STREAMS
+    if facts.input_order == "needed" or isinstance(stage, Mix):
+        return False
+    if isinstance(stage, Take) and facts.streams:
+        return False  # Its rows may all lie in the first few streams.
+    return _seeks(stage.inputs[0], divided or (stage.chunks if isinstance(stage, Shard) else None))
+
+
+def _order_picks_rows(stage: Stage) -> bool:
+    """Whether permuting the chunks would change which rows there are."""
+    if stage.facts.input_order != "any" or stores(stage):
+        return False
+    if isinstance(stage, Mix) and stage.stop == "first" and not stage.facts.endless:
+        return True
+    return any(map(_order_picks_rows, stage.inputs))

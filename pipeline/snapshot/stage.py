@@ -60,15 +60,28 @@ class Snapshot(Transform):
     expiry_seconds: float = field(default=DEFAULT_EXPIRY_SECONDS, metadata=SETTING, repr=False)
     # False while the recipe is being written, when its functions may be unfinished.
     is_fresh: bool = field(default=False, metadata=SETTING, repr=False)
+    # Set by the planner where later stages need to know the chunks.
+    source: Stored | None = field(default=None, metadata=SETTING, repr=False)
 
     def describe(self) -> Facts:
         # Whatever lies above a snapshot runs as the first pass.
         return self.upstream.facts.inherited(
-            varies_by_pass=False, filters_at_random=False, stored=True, input_order="any"
+            varies_by_pass=False,
+            filters_at_random=False,
+            streams=False,
+            stored=True,
+            input_order="any",
+            keys_in_order=self.source is not None,
         )
 
     @property
+    def chunks(self) -> range | None:
+        return self.source and self.source.chunks
+
+    @property
     def length(self) -> int | None:
+        if self.source is not None:
+            return self.source.length
         if (length := self.upstream.length) is not None or self.mode == "passthrough":
             return length
         manifest = self._session.finished() if self.is_fresh else None
@@ -147,10 +160,23 @@ class Snapshot(Transform):
         session.note_use()
         return Stored(session.store, manifest, self.reading)
 
+    @property
+    def stores(self) -> bool:
+        return self.mode != "passthrough"
+
+    @cached_property
+    def last_written(self) -> dict[int, Table]:
+        return {}
+
+    def reading_as_source(self, workers: Workers) -> Stage:
+        return replace(self, source=self.built(workers))
+
     def as_source(self, workers: Workers | None) -> Stage | None:
-        if self.mode == "passthrough":
+        if self.source is not None:
+            return self.source
+        if not self.stores or (workers is None and not self._session.finished()):
             return None
-        return self if workers is None else self.built(workers)
+        return self.built(workers or Workers(0))
 
     # Reading.
 
@@ -166,6 +192,8 @@ class Snapshot(Transform):
     def steps(self, request: Request, state: Any) -> Steps:
         if self.mode == "passthrough":
             return self._pass_through(request, state)
+        if self.source is not None:
+            return self.source.steps(request, state)
         place = Place(*state or ())
         if place == Place() and request.shuffle_seed is None and not request.sharded:
             return self._read_or_write(request)
@@ -184,6 +212,9 @@ class Snapshot(Transform):
             for table, counts in stream:
                 table, totals = _numbered(table, place.row, request), add_counts(totals, counts)
                 place = place.after(len(table))
+                if len(table):
+                    self.last_written.clear()
+                    self.last_written[place.row - 1] = table.take(slice(len(table) - 1, None))
                 yield Step(table, place)
         # Counts wait for the end, the one place where every pass has a step. A later stage that
         # resumes by reading its window again then misses none, and sees none twice.

@@ -14,7 +14,11 @@ from pipeline.columns.table import PLACE, Columns, make_keys
 from pipeline.columns.values import Column, bytes_per_row, kind_of, spec_of
 from pipeline.engine.block import BLOCK_BYTES
 from pipeline.engine.facts import Kinds
+from pipeline.engine.samples import Sample, digest_of_parts, digest_of_rows
+from pipeline.engine.threads import Workers
 from pipeline.sources.base import Piece, SeekableSource, chunk_size
+
+_SAMPLED_CHUNKS = 4096  # That is all of an input up to some hundred thousand rows.
 
 
 class ChunkedRows(SeekableSource):
@@ -39,6 +43,19 @@ class ChunkedRows(SeekableSource):
     def count_rows(self, chunks: range) -> int | None:
         missing = -self.num_rows % self.chunk_rows if self.num_chunks - 1 in chunks else 0
         return len(chunks) * self.chunk_rows - missing
+
+    def sample(self, workers: Workers, like: Sample | None) -> Sample:
+        return self._sample
+
+    @cached_property
+    def _sample(self) -> Sample:
+        step = -(-self.num_chunks // _SAMPLED_CHUNKS)
+        if not step:
+            return {}
+        chunks = np.arange(0, self.num_chunks, step)
+        groups = np.array_split(chunks, -(-len(chunks) // self.chunks_per_block))
+        digests = (digest_of_rows(self.read(group).table).encode() for group in groups)
+        return {"the digest of its values": digest_of_parts(digests)}
 
     def rows_and_keys(self, chunks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         starts = chunks * self.chunk_rows

@@ -1,8 +1,9 @@
 """Examples from the user's own iterable."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from functools import partial
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from itertools import chain, islice
 from typing import Any
 
@@ -13,7 +14,10 @@ from pipeline.columns.conversion import REUSABLE, as_column, detached
 from pipeline.columns.table import EMPTY, PLACE, Columns, make_keys
 from pipeline.columns.values import Column, kind_of, object_column, spec_of
 from pipeline.engine.block import BLOCK_BYTES
-from pipeline.engine.stage import Request
+from pipeline.engine.facts import Facts
+from pipeline.engine.samples import Sample, digest_of_values
+from pipeline.engine.stage import Request, Stage
+from pipeline.engine.threads import Workers
 from pipeline.errors import DataError
 from pipeline.sources.bad_records import shown
 from pipeline.sources.base import Parser, Piece, SequentialSource
@@ -32,15 +36,42 @@ class FromIterable(SequentialSource):
     def num_chunks(self) -> int:
         return 1
 
+    def describe(self) -> Facts:
+        return super().describe()._replace(may_be_endless=True)
+
+    def refreshed(self) -> Stage:
+        return replace(self)  # Each iterator has a `_seen` of its own.
+
+    @cached_property
+    def _seen(self) -> dict[int, str]:
+        """The digest of the most examples read so far, under their number."""
+        return {}
+
+    def sample(self, workers: Workers, like: Sample | None) -> Sample:
+        # Calling the factory may have side effects, so saving a state uses what was read already.
+        for name in like or ():
+            self._seen.clear()
+            with closing(self._pieces(int(name.split()[-2]))) as pieces:
+                for _ in pieces:
+                    workers.check()
+        return {f"the digest of its first {n} examples": d for n, d in self._seen.copy().items()}
+
     def locate(self, key: np.ndarray) -> str:
         return f"from_iterable, example {key[PLACE]}"
 
     def stream(self, request: Request, chunk: int) -> Generator[Parser, None, None]:
+        return self._pieces(None)
+
+    def _pieces(self, limit: int | None) -> Generator[Parser, None, None]:
         examples = iter(self.factory())
         try:
-            model, done = None, 0
-            for rows in self._groups(examples):
+            model, done, digest = None, 0, ""
+            for rows in self._groups(islice(examples, limit)):
                 model = model or self._model(rows)
+                digest = digest_of_values([digest, *(rows[:1] if done else rows)])
+                if done + len(rows) > max(self._seen, default=0):
+                    self._seen.clear()
+                    self._seen[done + len(rows)] = digest
                 yield partial(self._piece, rows, done, model)
                 done += len(rows)
         finally:

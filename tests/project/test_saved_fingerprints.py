@@ -117,7 +117,7 @@ RECIPES = {
     "chat": chat,
     "functions": lambda: pairs().map(dict, seed=1).filter(bool).map_blocks(dict, threads=2),
     "columns": lambda: pairs().select("src").rename(src="text").enumerate(),
-    "order": lambda: pairs().shuffle(seed=1).skip(2).take(9).repeat(2),
+    "order": lambda: pairs().skip(2).shuffle(seed=1).batch(2).take(9).repeat(2),
     "mix": lambda: pipeline.mix([pairs(), pairs().skip(1)], [1, 2], source_column="from"),
     "shards": lambda: pairs().shard(2, 1).batch(2).shard(3, 0),
     "pack": batches,

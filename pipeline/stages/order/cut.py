@@ -1,16 +1,29 @@
 """`take` and `skip`. They count in the source's order, even while a `shuffle` permutes chunks."""
 
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
 
+from pipeline.columns.groups import in_another_pass
 from pipeline.columns.table import CHUNK, PLACE
 from pipeline.engine.block import START, Step, Steps, further
 from pipeline.engine.counting import ordered_chunks, same_rows
 from pipeline.engine.facts import Facts
-from pipeline.engine.stage import Request, Transform
+from pipeline.engine.fields import SETTING
+from pipeline.engine.stage import Request, Stage, Transform
+from pipeline.stages.order.repeat import nested_pass
+
+
+def with_first_filters(stage: Stage, request: Request) -> Request:
+    """Asks seeded filters for the rows of the first pass, and other functions for new draws.
+
+    If the rows changed between passes, one side of a split would leak into the other.
+    """
+    if not stage.facts.filters_at_random:
+        return request
+    return request._replace(epoch=0, redraw=nested_pass(request.redraw, request.epoch))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -19,6 +32,8 @@ class Cut(Transform):
 
     count: int
     takes: ClassVar[bool]  # Whether it keeps the rows before the cut.
+    # False for a run that began under order 1, where a seeded filter froze every draw.
+    redraws: bool = field(default=True, metadata=SETTING, repr=False)
 
     def describe(self) -> Facts:
         return self.upstream.facts.counted()
@@ -29,12 +44,22 @@ class Cut(Transform):
         return not self.upstream.facts.endless
 
     def steps(self, request: Request, state: Any) -> Steps:
-        if self.splits:
-            # Were the rows above to change between passes, one split would leak into the other.
-            epoch = 0 if self.facts.filters_at_random else request.epoch
-            request = request._replace(epoch=epoch)
+        above = with_first_filters(self, request) if self.splits else request
+        if not self.redraws:
+            return self._side(above._replace(redraw=0), state)
+        steps = self._side(above, state)
+        if above.epoch == request.epoch:
+            return steps
+        return (step._replace(table=in_another_pass(step.table, request.epoch)) for step in steps)
+
+    def _side(self, request: Request, state: Any) -> Steps:
         chunks = ordered_chunks(self.upstream)
-        if chunks is not None and (request.shuffle_seed is not None or request.chunks is not None):
+        # A filter that looks at what a seeded map drew moves the n-th row from pass to pass.
+        may_move = (request.epoch or request.redraw) and same_rows(
+            self.upstream
+        ).facts.varies_by_pass
+        by_key = request.shuffle_seed is not None or request.chunks is not None or may_move
+        if chunks is not None and (by_key if state is None else len(state) == 3):
             return self._by_key(request, state, chunks)
         request = request._replace(order_epoch=0) if self.splits else request
         return self._by_count(request.in_order(), state)
@@ -72,7 +97,7 @@ class Cut(Transform):
                 yield Step(table, (block.end, seen, (chunk, place)), block.counts)
 
     def _key_at_cut(self, request: Request, chunks: range) -> tuple[int, int]:
-        left, whole = self.count, request.in_order()._replace(chunks=None)
+        left, whole = self.count, Request(request.workers, sharded=True)
         with closing(same_rows(self.upstream).open(whole)) as blocks:
             for block in blocks:
                 if left < len(block.table):
@@ -90,7 +115,7 @@ class Take(Cut):
     def describe(self) -> Facts:
         given = self.upstream.facts
         counts_rounds = given.counts_rounds and given.level != "examples"
-        return given.counted(endless=False, counts_rounds=counts_rounds)
+        return given.counted(endless=False, may_be_endless=False, counts_rounds=counts_rounds)
 
     @property
     def length(self) -> int | None:
@@ -100,9 +125,8 @@ class Take(Cut):
         return None if above.length is None else min(above.length, self.count)
 
     def advanced(self, state: Any, rows: int) -> Any:
-        # By key, a row delivered may stand for any number of rows read.
-        by_count = state and len(state) == 2 and self.facts.level != "examples"
-        return (further(state[0], rows), state[1] + rows) if by_count else None
+        passes_on = state and self.facts.counts_rounds
+        return (further(state[0], rows), state[1] + rows) if passes_on else None
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -1,6 +1,6 @@
 """Adds a column that numbers the rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -8,6 +8,7 @@ from pipeline.columns.values import object_column
 from pipeline.engine.block import Steps
 from pipeline.engine.counting import Numbering
 from pipeline.engine.facts import Facts, Kinds
+from pipeline.engine.fields import ADDED
 from pipeline.engine.stage import Request, Transform
 
 
@@ -15,6 +16,7 @@ from pipeline.engine.stage import Request, Transform
 class Enumerate(Transform):
     name = "enumerate"
     column: str = "index"
+    start: int = field(default=0, metadata=ADDED)  # The planner sets it when it moves a `skip`.
 
     def __post_init__(self) -> None:
         self._check_free(self.upstream.facts.kinds or {})
@@ -41,6 +43,7 @@ class Enumerate(Transform):
         for block, numbers, after in self._numbering.blocks(request, state):
             table = block.table.gather()
             self._check_free(table.kinds)
+            numbers = numbers + self.start
             if self.facts.level == "batches":
                 numbers = object_column(numbers)
             yield block.step(table.with_columns({self.column: numbers}))._replace(state=after)

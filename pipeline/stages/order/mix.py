@@ -1,22 +1,31 @@
 """Mixing: several datasets become one stream, in set proportions."""
 
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from math import inf, isfinite
 from typing import Any
 
 import numpy as np
 
-from pipeline.columns.groups import Groups
+from pipeline.columns.groups import Groups, with_examples
 from pipeline.columns.hashing import uniform
 from pipeline.columns.spans import offsets_of
-from pipeline.columns.table import SOURCE, Table, join_tables
+from pipeline.columns.table import SOURCE, Columns, Table, join_tables
 from pipeline.engine.block import BLOCK_BYTES, Counts, Step, Steps, add_counts
 from pipeline.engine.checks import one_of
+from pipeline.engine.dtypes import DtypeChange, with_settled_dtype
 from pipeline.engine.facts import Facts, Kinds, merged_facts
-from pipeline.engine.stage import Request, Stage, with_inputs
+from pipeline.engine.fields import ADDED
+from pipeline.engine.stage import Request, Stage
 from pipeline.engine.windows import WindowReader
-from pipeline.stages.order.mix_rows import Marker, innermost, stems_of_segments, tokens_in
+from pipeline.stages.order.mix_rows import (
+    Marker,
+    common_dtypes,
+    innermost,
+    stems_of_segments,
+    tokens_in,
+)
 
 _STEP_ROWS, _STEP_BATCHES = 8192, 128
 
@@ -36,6 +45,7 @@ class Mix(Stage):
     by: str = "examples"
     stop: str = "all"
     source_column: str | None = None
+    names: tuple[str, ...] | None = field(default=None, metadata=ADDED)
 
     def __post_init__(self) -> None:
         one_of("by", self.by, ("examples", "tokens"))
@@ -53,6 +63,10 @@ class Mix(Stage):
             if kinds != known[0]:
                 raise ValueError(f"mix: the columns differ, {known[0]} and {kinds}; see rename()")
             self.check_columns(kinds)
+
+    def name_of(self, index: int) -> str | int:
+        """What `stats`, errors and saved state call a source."""
+        return index if self.names is None else self.names[index]
 
     def check_columns(self, kinds: Kinds) -> None:
         has_tokens = "sequence" in kinds.values() or stems_of_segments(kinds, self.facts.level)
@@ -91,12 +105,13 @@ class Mix(Stage):
         return {name: value for name, value in super().parameters().items() if name != "sources"}
 
     def refreshed(self) -> Stage:
-        return with_inputs(self, [source.refreshed() for source in self.sources])
+        return replace(self, sources=tuple(source.refreshed() for source in self.sources))
 
     def locate(self, key: np.ndarray) -> str:
         key = key.copy()
         key[SOURCE], source = divmod(key[SOURCE], len(self.sources))
-        return self.sources[source].locate(key)
+        place = self.sources[source].locate(key)
+        return place if self.names is None else f"source {self.names[source]!r}: {place}"
 
     def steps(self, request: Request, state: Any) -> Steps:
         # For each source: its position, and the rows and units delivered. Empty once it has ended.
@@ -116,6 +131,8 @@ class Mix(Stage):
                         horizon = min(horizon, latest)
                     elif self.stop == "first":
                         end = min(end, latest)
+                if not self.dtypes:
+                    self.dtypes.update(common_dtypes([feed.table for feed in feeds]))
                 taken = [feed.take_until(min(horizon, end)) for feed in feeds]
                 tables, moments, counts = zip(*taken, strict=True)
                 for feed in feeds:
@@ -123,7 +140,29 @@ class Mix(Stage):
                 if end <= horizon and end < inf:
                     progress = []
                 order = np.argsort(np.concatenate(moments), kind="stable")
-                yield Step(join_tables(tables).take(order), tuple(progress), add_counts(*counts))
+                table = self._with_one_dtype(join_tables(tables).take(order))
+                yield Step(table, tuple(progress), add_counts(*counts))
+
+    @cached_property
+    def dtypes(self) -> dict[str, str]:
+        """The dtypes that hold the values of all the sources, for steps that lack some of them."""
+        return {}
+
+    def _with_one_dtype(self, table: Table) -> Table:
+        if not (
+            odd := [n for n, d in common_dtypes([table]).items() if self.dtypes.get(n, d) != d]
+        ):
+            return table
+
+        def cast(rows: Columns) -> Columns:
+            try:
+                return rows.with_columns(
+                    {n: with_settled_dtype(self.dtypes, n, rows[n]) for n in odd}
+                )
+            except DtypeChange as change:
+                raise self.bad_row(rows, change.row, str(change)) from None
+
+        return with_examples(table, cast)
 
 
 class _Feed:
@@ -158,10 +197,10 @@ class _Feed:
         if self._error and not rows:
             raise self._error
         self._last, mix = not self._error and last, self._mix
-        self._table = self.reader.peek(rows)
+        self.table = self.reader.peek(rows)
         if rows:
-            mix.check_columns(innermost(self._table).kinds)
-        self._tokens = tokens_in(self._table, mix.facts.level)
+            mix.check_columns(innermost(self.table).kinds)
+        self._tokens = tokens_in(self.table, mix.facts.level)
         sizes = np.maximum(self._tokens, 1) if mix.by == "tokens" else np.ones(rows, int)
         self._starts = self.units + offsets_of(sizes)
         within = uniform(self.rows + np.arange(rows), self._seed) * sizes
@@ -171,7 +210,7 @@ class _Feed:
     def take_until(self, moment: float) -> tuple[Table, np.ndarray, Counts]:
         """The rows that have left by then, their moments, and the counts that go with them."""
         rows = int(np.searchsorted(self._moments, moment, "right"))
-        table = self._mark(self._table.take(slice(0, rows)), self._mix.facts.level)
+        table = self._mark(self.table.take(slice(0, rows)), self._mix.facts.level)
         counts = dict(self.reader.consume(rows, table).counts)
         self.rows, self.units = self.rows + rows, int(self._starts[rows])
         passes = counts.pop("passes", 0)
@@ -179,5 +218,6 @@ class _Feed:
             passes = 1
         examples = table.example_counts().sum() if isinstance(table, Groups) else rows
         own = {"examples": examples, "tokens": self._tokens[:rows].sum(), "passes": passes}
-        by_source = {f"{name}_by_source/{self.index}": int(count) for name, count in own.items()}
+        source = self._mix.name_of(self.index)
+        by_source = {f"{name}_by_source/{source}": int(count) for name, count in own.items()}
         return table, self._moments[:rows], add_counts(counts, by_source)

@@ -51,6 +51,18 @@ def innermost(table: Table) -> Columns:
     return innermost(table.members) if isinstance(table, Groups) else table.gather()
 
 
+def common_dtypes(tables: Iterable[Table]) -> dict[str, str]:
+    """For each column of numbers, the dtype that joining these tables' examples would give it."""
+    found: dict[str, set[np.dtype]] = {}
+    for table in filter(len, tables):
+        for name, (dtype, _) in innermost(table).spec().items():
+            if isinstance(dtype, np.dtype) and dtype.kind in "biuf":
+                found.setdefault(name, set()).add(dtype)
+    common = {name: np.result_type(*dtypes) for name, dtypes in found.items()}
+    # Integers that no integer dtype holds together are left to the join, which looks at values.
+    return {n: d.name for n, d in common.items() if d.kind in {each.kind for each in found[n]}}
+
+
 class Marker:
     """Writes `source` into the keys of its rows, and into `column` for each of their examples."""
 

@@ -46,8 +46,8 @@ class Repeat(Transform):
         done, position = state or (0, None)
         while done is not None and (self.count is None or done < self.count):
             this_pass = request._replace(
-                epoch=_nested_pass(request.epoch, done),
-                order_epoch=_nested_pass(request.order_epoch, done),
+                epoch=nested_pass(request.epoch, done),
+                order_epoch=nested_pass(request.order_epoch, done),
             )
             empty = position is None
             with closing(self.upstream.open(this_pass, position)) as blocks:
@@ -62,5 +62,6 @@ class Repeat(Transform):
             yield Step(EMPTY, (done, None), {"passes": 1}, ends_pass=True)
 
 
-def _nested_pass(outer: int, inner: int) -> int:
+def nested_pass(outer: int, inner: int) -> int:
+    """A number for pass `inner` of a `repeat` that is itself in pass `outer` of another."""
     return inner if outer == 0 else int(scramble(np.array(outer), inner)[0]) >> 1

@@ -1,7 +1,7 @@
 """Shuffling: the source permutes its chunks, and this stage the examples in each window."""
 
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import inf
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from pipeline.columns.hashing import permutations
 from pipeline.engine.block import BLOCK_BYTES, START, Step, Steps
 from pipeline.engine.facts import Facts
+from pipeline.engine.fields import ADDED
 from pipeline.engine.stage import Request, Transform
 from pipeline.engine.windows import WINDOW_BYTES, WINDOW_ROWS, WindowReader
 
@@ -19,6 +20,8 @@ class Shuffle(Transform):
     name = "shuffle"
     seed: int = 0
     buffer_size: int | None = None
+    # The planner turns this off where the order of the chunks would decide which rows there are.
+    permutes_chunks: bool = field(default=True, metadata=ADDED)
 
     @property
     def length(self) -> int | None:
@@ -33,7 +36,8 @@ class Shuffle(Transform):
         position, window = state or (START, 0)
         seed = self.seed_for(self.seed)
         limits = (self.buffer_size, inf) if self.buffer_size else (WINDOW_ROWS, WINDOW_BYTES)
-        with WindowReader(self.upstream, request._replace(shuffle_seed=seed), position) as reader:
+        above = request._replace(shuffle_seed=seed if self.permutes_chunks else None)
+        with WindowReader(self.upstream, above, position) as reader:
             while reader.more():
                 rows, last = reader.look_ahead(*limits)
                 count = 1

@@ -1,12 +1,14 @@
 """Stages that treat each row alone, so that chunks may reach them in any order."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from pipeline.columns.gather import EXAMPLE_MASK, SEGMENT_IDS, SEGMENT_POS
+from pipeline.columns.groups import in_another_pass
 from pipeline.columns.table import Columns, Table
 from pipeline.engine.block import (
     NO_COUNTS,
@@ -17,10 +19,12 @@ from pipeline.engine.block import (
     Steps,
     further,
     split_blocks,
+    with_starts,
 )
 from pipeline.engine.checks import need_columns
 from pipeline.engine.facts import Facts, Kinds
 from pipeline.engine.stage import Request, Transform, slice_of
+from pipeline.stages.rowwise.padding import call_guarded
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -63,9 +67,18 @@ class RowWise(Transform):
 
     def steps(self, request: Request, state: Any) -> Steps:
         with closing(self.upstream.open(request, state)) as blocks:
-            yield from request.workers.map(
-                self.step_of, self.sized(blocks), self.name, threads=self.own_threads
-            )
+            sized = self.sized(blocks)
+            if self.facts.level != "examples":
+                sized = with_starts(sized)
+            step_of: Callable[[Block], Step] = self.step_of
+            if request.redraw and self.facts.keeps_rows:
+                step_of = partial(self._redrawn_step, request.redraw)
+            yield from request.workers.map(step_of, sized, self.name, threads=self.own_threads)
+
+    def _redrawn_step(self, redraw: int, block: Block) -> Step:
+        """Draws from other keys, but leaves the keys as they are for a later filter."""
+        step = self.step_of(block._replace(table=in_another_pass(block.table, redraw)))
+        return step._replace(table=step.table.gather().with_columns({}, block.table.keys))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -104,13 +117,16 @@ class Select(_Renaming):
 
     def names(self, kinds: Kinds) -> dict[str, str]:
         need_columns(self.name, self.columns, kinds)
-        # `shard` may add the mask, and a filler batch must not pass for examples.
-        mask = (
-            [EXAMPLE_MASK]
-            if self.upstream.facts.level != "examples" and EXAMPLE_MASK in kinds
-            else []
-        )
-        return {name: name for name in (*self.columns, *mask)}
+        # `shard` may add the mask, and a batch of padding must not pass for examples.
+        has_mask = self.upstream.facts.level != "examples" and EXAMPLE_MASK in kinds
+        return {name: name for name in (*self.columns, *[EXAMPLE_MASK] * has_mask)}
+
+    def apply(self, table: Columns) -> tuple[Columns, Counts]:
+        names = self.names(table.kinds)
+        if self.facts.layout.has_fillers:
+            for row in table.rows():
+                call_guarded(self, lambda given: {name: given[name] for name in names}, row)
+        return table.renamed(names), NO_COUNTS
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -3,21 +3,34 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from pipeline.columns.conversion import REUSABLE, as_column, detached
+from pipeline.columns.hashing import scramble
 from pipeline.columns.misfits import MISFITS, passed_through
 from pipeline.columns.table import EMPTY, Columns, salted
 from pipeline.columns.values import Column, object_column
-from pipeline.engine.block import BLOCK_BYTES, Block, Step, Steps, further, split_blocks
+from pipeline.engine.block import (
+    BLOCK_BYTES,
+    Block,
+    Step,
+    Steps,
+    further,
+    split_blocks,
+    with_starts,
+)
+from pipeline.engine.dtypes import DtypeChange, batches_with_settled_dtype, with_settled_dtype
 from pipeline.engine.facts import Facts
 from pipeline.engine.fields import SETTING
-from pipeline.engine.stage import Request, Transform, outputs_of
+from pipeline.engine.stage import Request, Stage, Transform, outputs_of
 from pipeline.engine.threads import Workers
 from pipeline.engine.windows import WindowReader
+from pipeline.errors import DataError
+from pipeline.stages.rowwise.padding import call_guarded
 
 _Row = dict[str, Any]
 _Function = Callable[[_Row], Any]
@@ -40,6 +53,18 @@ class _Calling(Transform):
         given = self.upstream.facts
         return given.row_wise(varies_by_pass=given.varies_by_pass or self.seed is not None)
 
+    def refreshed(self) -> Stage:
+        return replace(self, upstream=self.upstream.refreshed())  # With new, empty `dtypes`.
+
+    @cached_property
+    def dtypes(self) -> dict[str, str]:
+        """The dtype of each column of numbers that the function returns, as it first did."""
+        return {}
+
+    def seeds(self, table: Columns, redraw: int) -> np.ndarray:
+        seeds = self.row_seeds(self.seed or 0, table)
+        return scramble(seeds, redraw) if redraw else seeds
+
     def _named_columns(self, result: Any) -> Mapping[str, Any]:
         if not isinstance(result, Mapping):
             raise TypeError(
@@ -61,24 +86,35 @@ class _PerRow(_Calling):
 
     def steps(self, request: Request, state: Any) -> Steps:
         with closing(self.upstream.open(request, state)) as blocks:
-            for block in split_blocks(blocks, 4 * BLOCK_BYTES, _CALLS_PER_BLOCK):
+            sized = split_blocks(blocks, 4 * BLOCK_BYTES, _CALLS_PER_BLOCK)
+            for block in sized if self.facts.level == "examples" else with_starts(sized):
                 if not len(table := block.table.gather()):
                     yield block.step(EMPTY)
                     continue
-                results, error = self._call_all(table, request.workers)
+                results, error = self._call_all(table, request)
                 if done := len(results):
                     yield from self.collect(block.head(done), table.take(slice(0, done)), results)
                 if error is not None:
                     _note(error, f"in {self.name}, at {self.locate(table.keys[done])}")
                     raise error
 
-    def _call_all(self, table: Columns, workers: Workers) -> tuple[list[Any], Exception | None]:
+    def callable_for(self, seeds: np.ndarray | None) -> _Function:
+        """The function of one row, for the rows that have these seeds, in their order."""
+        if seeds is None:
+            return self.function
+        following = map(np.random.default_rng, seeds.tolist())
+        return lambda row: self.function(row, next(following))
+
+    def _call_all(self, table: Columns, request: Request) -> tuple[list[Any], Exception | None]:
         """The results up to the first error, and that error."""
         rows = outputs_of(self.upstream, table.owned())
-        seeds = None if self.seed is None else self.row_seeds(self.seed, table)
+        workers = request.workers
+        # A filter must keep the same rows, so only a stage that keeps them all draws anew.
+        redraw = request.redraw if self.facts.keeps_rows else 0
+        seeds = None if self.seed is None else self.seeds(table, redraw)
 
         def call(part: slice) -> tuple[list[Any], Exception | None]:
-            function = self.function if seeds is None else _seeded(self.function, seeds[part])
+            function = self.callable_for(None if seeds is None else seeds[part])
             results: list[Any] = []
             try:
                 results.extend(self.results(function, rows[part], workers))
@@ -96,11 +132,6 @@ class _PerRow(_Calling):
         return results, None
 
 
-def _seeded(function: Callable[..., Any], seeds: np.ndarray) -> _Function:
-    following = map(np.random.default_rng, seeds.tolist())
-    return lambda row: function(row, next(following))
-
-
 def _note(error: Exception, note: str) -> None:
     if hasattr(error, "add_note"):  # From Python 3.11.
         error.add_note(note)
@@ -112,6 +143,17 @@ class Map(_PerRow):
 
     def describe(self) -> Facts:
         return super().describe()._replace(kinds=None)
+
+    def callable_for(self, seeds: np.ndarray | None) -> _Function:
+        if not self.facts.layout.has_fillers:
+            return super().callable_for(seeds)
+        if seeds is None:
+            return partial(call_guarded, self, self.function)
+        following = iter(seeds.tolist())
+        return lambda row: call_guarded(self, partial(self._call_seeded, next(following)), row)
+
+    def _call_seeded(self, seed: int, row: _Row) -> Any:
+        return self.function(row, np.random.default_rng(seed))
 
     def advanced(self, state: Any, rows: int) -> Any:
         return further(state, rows) if state and self.facts.level != "examples" else None
@@ -145,13 +187,20 @@ class Map(_PerRow):
         # A column of fixed-shape arrays stays one; any other array is a sequence.
         shapes, kinds = table.spec(), table.kinds
         columns: dict[str, Column] = {}
-        for name in names:
-            values = [result[name] for result in results]
-            if self.facts.level == "batches":
-                columns[name] = object_column(values)
-            else:
-                fixed = kinds.get(name) == "fixed" and shapes[name].shape != ()
-                columns[name] = as_column(name, values, fixed=fixed)
+        try:
+            for name in names:
+                values = [result[name] for result in results]
+                if self.facts.level == "batches":
+                    values = batches_with_settled_dtype(self.dtypes, name, values)
+                    columns[name] = object_column(values)
+                else:
+                    fixed = kinds.get(name) == "fixed" and shapes[name].shape != ()
+                    column = as_column(name, values, fixed=fixed)
+                    columns[name] = with_settled_dtype(self.dtypes, name, column)
+        except DtypeChange as change:
+            if odd := change.row:
+                yield from self.collect(block.head(odd), table.take(slice(0, odd)), results[:odd])
+            raise self.bad_row(table, odd, f"in map, {change}") from None
         if misfits is not None:
             columns[MISFITS] = misfits
         yield block.step(Columns(columns, table.keys))
@@ -205,17 +254,20 @@ class MapBlocks(_Calling):
 
         with WindowReader(self.upstream, request, state) as reader:
             yield from request.workers.map(
-                self._apply, windows(reader), self.name, threads=self.threads or 0
+                partial(self._apply, request.redraw),
+                windows(reader),
+                self.name,
+                threads=self.threads or 0,
             )
 
-    def _apply(self, block: Block) -> Step:
+    def _apply(self, redraw: int, block: Block) -> Step:
         table = block.table.gather()
         if not len(table):
             return block.step(table)
         given = table.owned().columns
         arguments: list[Any] = [{**given}]
         if self.seed is not None:
-            arguments.append(np.random.default_rng(self.row_seeds(self.seed, table)[0]))
+            arguments.append(np.random.default_rng(self.seeds(table, redraw)[0]))
         try:
             result = self._named_columns(self.function(*arguments))
         except Exception as error:
@@ -228,6 +280,12 @@ class MapBlocks(_Calling):
         rows, keys = next(iter(lengths.values())), table.keys
         if rows != len(table):  # Which row came from which is unknown; a near one stands in.
             keys = salted(keys[np.arange(rows) * len(table) // max(rows, 1)], np.arange(rows))
+        try:
+            columns = {
+                name: with_settled_dtype(self.dtypes, name, c) for name, c in columns.items()
+            }
+        except DtypeChange as change:
+            raise DataError(f"{self.locate(keys[change.row])}: in map_blocks, {change}") from None
         return block.step(
             Columns(columns, keys), {"filtered/map_blocks": max(0, len(table) - rows)}
         )

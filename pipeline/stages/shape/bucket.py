@@ -161,7 +161,10 @@ class Bucket(Batching):
             with WindowReader(
                 self.upstream, Request(request.workers), None, needs=self._needs
             ) as reader:
-                lengths = self._accept(reader.read())[1]
+                lengths = lengths[:0]
+                while not len(lengths) and reader.more():
+                    window = reader.read(WINDOW_ROWS, self.window_bytes or WINDOW_BYTES)
+                    lengths = self._accept(window)[1]
         self._chosen[:] = choose_bounds(lengths, self.num_buckets or DEFAULT_BUCKETS) or [1]
         return list(self._chosen)
 

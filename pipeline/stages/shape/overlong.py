@@ -36,10 +36,25 @@ def fit(
         return table.take(np.flatnonzero(~over)), {"filtered/overlong": count}
     if overlong == "truncate":
         return _truncated(table, limits, over)
+    _check_aligned(stage, table, limits, int(over.argmax()))
     pieces = np.maximum.reduce([-(-lengths[name] // limit) for name, limit in limits.items()])
     table, number = repeat_examples(table, np.maximum(pieces, 1))
     ranges = {name: (number * limit, (number + 1) * limit) for name, limit in limits.items()}
     return cut_sequences(table, ranges), {"examples_split": count}
+
+
+def _check_aligned(stage: Stage, table: Columns, limits: Mapping[str, int], row: int) -> None:
+    """Only columns that match token for token can be cut into pieces that belong together."""
+    first, *others = limits
+    for name in others:
+        if limits[name] != limits[first] or (table.lengths(name) != table.lengths(first)).any():
+            raise stage.bad_row(
+                table,
+                row,
+                f"this example is too long for {stage.name}, and overlong='split' would part"
+                f" {first!r} and {name!r}, whose lengths differ. Allow more, or set overlong to"
+                " 'drop' or 'truncate'",
+            )
 
 
 def _truncated(

@@ -7,7 +7,7 @@ from pipeline.columns.groups import Groups
 from pipeline.columns.table import Table
 from pipeline.engine.block import Position, Steps
 from pipeline.engine.facts import Facts
-from pipeline.engine.fields import SETTING
+from pipeline.engine.fields import ADDED, SETTING
 from pipeline.engine.stage import Request, Transform
 from pipeline.engine.windows import WindowReader
 
@@ -18,6 +18,8 @@ class Shard(Transform):
     num_shards: int
     index: int
     drop_remainder: bool = False
+    # Whether examples are dealt on over the end of a pass, as packed rows and batches always are.
+    across_passes: bool = field(default=False, metadata=ADDED)
 
     def steps(self, request: Request, state: Any) -> Steps:
         raise TypeError("a recipe with a shard must go through the planner before it runs")
@@ -33,7 +35,11 @@ class Dealing(Shard):
     held: bool = field(default=False, metadata=SETTING)
 
     def describe(self) -> Facts:
-        return self.upstream.facts.inherited(counts_rounds=self.any_ranks)
+        given = self.upstream.facts
+        layout = given.layout._replace(
+            has_fillers=given.level != "examples" and self.num_shards > 1
+        )
+        return given.inherited(counts_rounds=self.any_ranks, layout=layout)
 
     @property
     def length(self) -> int | None:
@@ -45,9 +51,8 @@ class Dealing(Shard):
     def reader(self, request: Request, position: Position) -> WindowReader:
         # Every rank must see the same stream, whatever seed a later shuffle of its own has.
         request = request.in_order()._replace(sharded=True)
-        return WindowReader(
-            self.upstream, request, position, across_passes=self.facts.level != "examples"
-        )
+        across_passes = self.across_passes or self.facts.level != "examples"
+        return WindowReader(self.upstream, request, position, across_passes=across_passes)
 
     def without_remainder(self, table: Table) -> tuple[Table, dict[str, int]]:
         """The table less an incomplete last round, if that is to be dropped, and its count."""

@@ -43,6 +43,9 @@ class DealBatches(Dealing):
         position, extent, history = state or (START, None, ())
         with self.reader(request, position) as reader:
             while reader.more():
+                if not extent:
+                    lead_in = reader.lead_in()
+                    yield Step(EMPTY, (lead_in.end, None, ()), lead_in.counts)
                 if extent:  # The last window also took the counts that follow its rows.
                     size, last = extent
                     block = reader.take(min(size, reader.fill(size + last)))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.columns.table import EMPTY
-from pipeline.engine.block import START, Position, Step, Steps, further
+from pipeline.engine.block import START, Position, Steps, further
 from pipeline.engine.counting import Numbering, count_rows, same_rows
 from pipeline.engine.facts import Facts
 from pipeline.engine.fields import SETTING
@@ -44,7 +44,8 @@ class DivideChunks(Shard):
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class DealRows(Dealing):
-    """Its state is the position in the common stream, and the number of ranks at that time.
+    """Its state is the position in the common stream, the number of ranks at that time, and
+    whether they have fallen out of step.
 
     Packed rows are filled up to a whole last round. Examples are not, so some ranks get one fewer.
     """
@@ -64,7 +65,7 @@ class DealRows(Dealing):
         if self.facts.level != "examples" or self.drop_remainder:
             return super().length
         rows = self.upstream.length
-        if rows is None or self.facts.repeats:  # The dealing starts again with each pass.
+        if rows is None or (self.facts.repeats and not self.across_passes):
             return None
         return len(range(self.index, rows, self.num_shards))
 
@@ -72,18 +73,22 @@ class DealRows(Dealing):
         if state is None or not (ranks := state[1]):
             return None
         # Each row that this rank delivered means that every rank delivered one.
-        return further(state[0], rows * ranks), ranks
+        return (further(state[0], rows * ranks), *state[1:])
 
     def steps(self, request: Request, state: Any) -> Steps:
-        position, ranks = state or (START, None)
+        position, ranks, *uneven = state or (START, None)
         if request.shuffle_seed is not None:
             yield from self._by_number(request, position)
             return
         if ranks not in (None, self.num_shards):
-            self._check_ranks_were_in_step(request, ranks)
-        yield Step(EMPTY, (position, self.num_shards))
+            self._check_ranks_were_in_step(request, ranks, bool(uneven))
         with self.reader(request, position) as reader:
             while reader.more():
+                # The state before each round must say how many ranks there were.
+                lead_in = reader.lead_in()
+                yield lead_in.step(EMPTY)._replace(state=(lead_in.end, self.num_shards, *uneven))
+                if not reader.fill(0) or lead_in.ends_pass:
+                    continue
                 block = reader.read_groups(self.num_shards)
                 table, dropped = self.without_remainder(block.table)
                 if self.facts.level == "rows":
@@ -92,11 +97,17 @@ class DealRows(Dealing):
                 own = table.take(np.arange(self.index, len(table), self.num_shards))
                 if self.facts.level == "examples" or self.held:
                     own = own.compacted()
-                yield block.step(own, dropped)._replace(state=(block.end, self.num_shards))
+                if len(table) % self.num_shards and self._deals_several_passes:
+                    uneven = [True]
+                yield block.step(own, dropped)._replace(state=(block.end, self.num_shards, *uneven))
 
-    def _check_ranks_were_in_step(self, request: Request, ranks: int) -> None:
+    @property
+    def _deals_several_passes(self) -> bool:
+        return self.repeated or (self.facts.repeats and not self.across_passes)
+
+    def _check_ranks_were_in_step(self, request: Request, ranks: int, uneven: bool) -> None:
         may_drift = self.repeated and self.facts.level == "examples" and not self.drop_remainder
-        if may_drift and request.epoch and count_rows(self.upstream, request) % ranks:
+        if uneven or (may_drift and request.epoch and count_rows(self.upstream, request) % ranks):
             raise ValueError(
                 f"this state resumes only on {ranks} shards, not {self.num_shards}: the shards got"
                 " unequal parts of each pass, so one shard's state does not tell where the others"

@@ -70,7 +70,7 @@ def test_a_split_keeps_its_members_while_its_order_changes():
     shuffled = NUMBERS.shuffle(seed=5)
     train = column(shuffled.take(80).repeat(3).batch(80), "x")
     held_out = column(shuffled.skip(80).repeat(3).batch(20), "x")
-    assert train[0] + held_out[0] == column(shuffled, "x")
+    assert sorted(train[0] + held_out[0]) == column(NUMBERS, "x")
     assert len({frozenset(each) for each in train + held_out}) == 2
     assert len({tuple(each) for each in train}) == 3
 
