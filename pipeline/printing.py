@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping
 from functools import wraps
 from typing import Any, TypeVar, cast
 
+from pipeline.sources.files.paths import Url, is_url
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 INDENT = "  "
@@ -34,12 +36,12 @@ def call_text(name: str, arguments: tuple[Any, ...], keywords: Mapping[str, Any]
 
 
 def _shown(value: Any) -> str:
-    """Short, and safe to print: data and a URL's query string are left out."""
+    """Short, and safe to print: data and a URL's secrets are left out."""
     if hasattr(value, "_calls"):  # A dataset among the arguments.
         return ".".join(value._calls)
     if isinstance(value, str | os.PathLike):
         text = str(value)
-        return repr(text.partition("?")[0] if text.startswith("http") else text[:200])
+        return repr(Url(text) if is_url(text) else text[:200])
     if isinstance(value, dict):
         return _listed("{}", value.values(), (f"{k!r}: {_shown(v)}" for k, v in value.items()))
     if isinstance(value, list | tuple):

@@ -10,7 +10,8 @@ import pipeline
 from pipeline.dataset import Dataset
 from pipeline.sources.bad_records import shown
 from pipeline.sources.files.finding import Files
-from pipeline.sources.files.streams import MAX_RECORD_BYTES, compression_of, open_bytes
+from pipeline.sources.files.paths import compression_of
+from pipeline.sources.files.streams import MAX_RECORD_BYTES, open_bytes
 from pipeline.sources.tables.head import Head, Row, TableOptions, first_head
 
 FORMATS = ("text", "tsv", "csv", "jsonl", "parquet", "parallel", "tfrecord", "snapshot")

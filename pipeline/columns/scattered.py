@@ -9,6 +9,7 @@ from __future__ import annotations
 import mmap
 from collections.abc import Sequence
 from contextlib import suppress
+from contextvars import copy_context
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, Literal, Protocol
@@ -207,7 +208,9 @@ class Scattered:
 
         # Each read mostly waits for the network, so they all wait at the same time.
         with ThreadPoolExecutor(_REMOTE_THREADS, "pipeline") as pool:
-            list(pool.map(copy, stores, rows))
+            # The context tells a waiting thread when its iterator is closed.
+            contexts = [copy_context() for _ in stores]
+            list(pool.map(lambda context, *own: context.run(copy, *own), contexts, stores, rows))
 
     def _rows_by_store(self) -> tuple[list[Store], list[Any]]:
         """The stores that hold any of the rows, and the indices of the rows in each."""

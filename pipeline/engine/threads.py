@@ -6,10 +6,12 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
+from itertools import islice
 from time import perf_counter
 from typing import TypeVar
 
 from pipeline.engine.pool import Pool, Stopped, Task, join_thread, prime_heap, started_thread
+from pipeline.engine.stopping import stopped_by
 from pipeline.tokenizers.threads import default_threads
 
 T = TypeVar("T")
@@ -143,8 +145,13 @@ class Workers:
         """As `map`, but a thread draws the items, until their shares of a buffer add up to 1."""
         if self.size == 0:
             with closing(items):
-                yield from (function(item) for item in items)
-            return
+                results = (function(item) for item in items)
+                while True:
+                    with stopped_by(self.check):  # Not while the caller has the thread back.
+                        result = list(islice(results, 1))
+                    if not result:
+                        return
+                    yield result.pop()
         ready: deque[tuple[Task[U], float]] = deque()
         held = 0.0
         outcome: list[BaseException | None] = []
@@ -153,7 +160,7 @@ class Workers:
             nonlocal held
             failure = None
             try:
-                with closing(items):
+                with closing(items), stopped_by(self.check):
                     for number, item in enumerate(items):
                         task, size = self._task(function, item, label), share(item)
                         if number and self.size > 1:
@@ -199,7 +206,7 @@ class Workers:
     def _task(self, function: Callable[[T], U], item: T, label: str) -> Task[U]:
         def call() -> U:
             self.check()
-            with self.timed(label):
+            with self.timed(label), stopped_by(self.check):
                 return function(item)
 
         return Task(call)

@@ -1,4 +1,5 @@
 import pytest
+from servers import serving
 
 
 @pytest.fixture(params=["", ".gz"])
@@ -16,3 +17,12 @@ def small_pieces(monkeypatch):
     monkeypatch.setattr("pipeline.sources.tables.fields._SLAB_BYTES", 4)
     monkeypatch.setattr("pipeline.sources.text.lines.BLOCK_BYTES", 64)
     monkeypatch.setattr("pipeline.sources.text.parallel.BLOCK_BYTES", 64)
+
+
+@pytest.fixture
+def site(tmp_path):
+    """A web server for the files in `tmp_path`."""
+    pytest.importorskip("fsspec")
+    pytest.importorskip("aiohttp")
+    with serving(tmp_path) as server:
+        yield server

@@ -29,9 +29,10 @@ from pipeline.records.tfrecord.framing import (
 )
 from pipeline.records.tfrecord.index import ChunkIndex
 from pipeline.sources.base import INTERLEAVED_STREAMS, Parser, Piece, SequentialSource, Source
-from pipeline.sources.files.chunked import ChunkedFiles, read_ranges
+from pipeline.sources.files.chunked import ChunkedFiles
 from pipeline.sources.files.finding import File, Files, is_url
-from pipeline.sources.files.streams import MAX_RECORD_BYTES, compression_of, open_bytes
+from pipeline.sources.files.paths import compression_of
+from pipeline.sources.files.streams import MAX_RECORD_BYTES, open_bytes
 
 _STREAM_PIECE_BYTES = 512 << 10  # Part of the order of a shuffle, and so of saved state.
 # A shuffle indexes every file before its first output. Past this size that takes too long, so
@@ -134,7 +135,7 @@ class SeekableRecords(_Records, ChunkedFiles):
 
     def read(self, chunks: np.ndarray) -> Piece:
         ranges, error = self._ranges(chunks)
-        data = b"".join(read_ranges(self.files, ranges))
+        data = b"".join(self.read_ranges(chunks, ranges))
         borders = find_borders(data, self.max_record_bytes)
         if borders[-1] < len(data):
             lost = self.keys_in(ranges, borders[-1:])[0]

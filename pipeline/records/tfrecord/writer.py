@@ -15,7 +15,7 @@ from pipeline.engine.threads import Workers
 from pipeline.records.proto.encoding import encode_examples, framed
 from pipeline.records.proto.values import ValueBlock, Values, check_kinds, value_blocks
 from pipeline.sources.files.finding import PathLike, is_url
-from pipeline.sources.files.streams import compression_of
+from pipeline.sources.files.paths import compression_of
 
 Data = Dataset | Iterable[Mapping[str, Any]]
 

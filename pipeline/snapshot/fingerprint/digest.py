@@ -32,6 +32,7 @@ from pipeline.snapshot.fingerprint.code import Import, UserCode, installed_as, r
 from pipeline.snapshot.fingerprint.tags import is_ours, name_of, what_counts
 from pipeline.snapshot.fingerprint.values import ValueDigest
 from pipeline.sources.files.finding import File, Files
+from pipeline.sources.files.paths import address_of
 from pipeline.tokenizers.base import Tokenizer
 
 _REACHES_FILES = frozenset({"open", "listdir", "scandir", "walk", "glob", "iglob", "path", "Path"})
@@ -128,7 +129,7 @@ class Fingerprint(ValueDigest):
 
     def _add_files(self, files: Files) -> None:
         self.files += files
-        self._note("files", *((file.path, file.size, file.stamp) for file in files))
+        self._note("files", *((address_of(file.path), file.size, file.stamp) for file in files))
 
     def _add_stage(self, stage: Stage) -> None:
         self.stages.append(stage)

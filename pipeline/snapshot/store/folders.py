@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import posixpath
+import tempfile
 import time
 import weakref
 from collections.abc import Callable, Iterator
@@ -15,7 +16,7 @@ from typing import Any, TypeVar
 
 from pipeline.engine.pool import Pool, Task
 from pipeline.snapshot.options import pinned
-from pipeline.sources.files.finding import PathLike, filesystem, is_url
+from pipeline.sources.files.finding import PathLike, is_url
 
 T = TypeVar("T")
 
@@ -216,51 +217,48 @@ class NewFile:
 
 
 class RemoteFolder(Folder):
-    """A prefix on an object store, where a file appears whole or not at all."""
+    """A prefix on an object store, where a file appears whole or not at all.
 
-    @property
-    def _store(self) -> Any:
-        store = filesystem(self.path)
-        store.invalidate_cache()
-        return store
+    Every request is retried while the store is failing.
+    """
 
     def path_of(self, name: str) -> str:
         return f"{self.path}/{name}"
 
     def names(self) -> list[str]:
         try:
-            paths = self._store.ls(self.path, detail=False)
+            paths = _request("ls", self.path, detail=False)
         except (FileNotFoundError, NotADirectoryError):
             return []
         return sorted(posixpath.basename(path.rstrip("/")) for path in paths)
 
     def size(self, name: str) -> int:
-        return self._store.size(self.path_of(name))
+        return _request("info", self.path_of(name))["size"]
 
     def modified(self, name: str) -> float:
-        return self._store.modified(self.path_of(name)).timestamp()
+        return _request("modified", self.path_of(name)).timestamp()
 
     def read(self, name: str) -> bytes:
-        return self._store.cat_file(self.path_of(name))
+        return _request("cat_file", self.path_of(name))
 
     def range_reader(self, name: str) -> ReadRanges:
         return lambda starts, stops: self.read_ranges([name] * len(starts), starts, stops)
 
     def read_ranges(self, names: list[str], starts: list[int], stops: list[int]) -> list[bytes]:
         """A range of each named file. The requests overlap."""
-        parts = self._store.cat_ranges(list(map(self.path_of, names)), starts, stops)
-        for part in parts:
-            if isinstance(part, Exception):
-                raise part
-        return parts
+        from pipeline.sources.files.remote.stores import request_ranges
+
+        return request_ranges(
+            self.path, list(zip(map(self.path_of, names), starts, stops, strict=True))
+        )
 
     def create(self, name: str) -> NewFile:
-        return _Upload(self._store, self.path_of(name))
+        return _Upload(self.path_of(name))
 
     def put(
         self, name: str, data: bytes, temporary: str, *, durable: bool = True, new: bool = False
     ) -> None:
-        self._store.pipe_file(self.path_of(name), data)
+        _request("pipe_file", self.path_of(name), data)
 
     def make(self) -> None:
         pass
@@ -270,27 +268,35 @@ class RemoteFolder(Folder):
 
     def remove(self, name: str) -> None:
         with suppress(FileNotFoundError):
-            self._store.rm_file(self.path_of(name))
+            _request("rm_file", self.path_of(name))
 
     def remove_if_empty(self) -> None:
         pass
 
 
+def _request(method: str, url: str, *arguments: Any, **options: Any) -> Any:
+    from pipeline.sources.files.remote.stores import request
+
+    return request(method, url, *arguments, **options)
+
+
 class _Upload(NewFile):
-    def __init__(self, store: Any, path: str) -> None:
+    """It is written to a temporary file first, from which a failed upload can be repeated."""
+
+    def __init__(self, path: str) -> None:
         self.path, self.size = path, 0
-        self._file = store.open(path, "wb", autocommit=False)
+        self._file = tempfile.NamedTemporaryFile(prefix="pipeline-upload-")  # noqa: SIM115
 
     def write(self, data: bytes) -> None:
-        self._file.write(data)
+        with explaining_full_disk(self._file.name):
+            self._file.write(data)
+            self._file.flush()
         self.size += len(data)
 
     def finish(self, durable: bool = True) -> None:
-        self._file.close()
-        self._file.commit()
+        with self._file:
+            _request("put_file", self.path, before=(self._file.name,))
 
     def discard(self) -> None:
         with suppress(OSError):
-            self._file.discard()
-        with suppress(AttributeError):
-            self._file.closed = True  # Or collecting it would send what is left.
+            self._file.close()

@@ -27,6 +27,7 @@ from pipeline.sources.arrow.types import (
 )
 from pipeline.sources.base import Joinable, Parser, Piece, SequentialSource
 from pipeline.sources.files.finding import File, Files, is_url
+from pipeline.sources.files.version import StoreError
 
 # Part of the order of a shuffle, and so of saved state.
 _PIECE_BYTES, _PIECE_ROWS = 1 << 20, 16_384
@@ -40,6 +41,8 @@ _PIECES_DECODED = 4
 def _complaints(place: str) -> Iterator[None]:
     try:
         yield
+    except StoreError:
+        raise
     except (import_arrow().ArrowException, OSError, UnicodeDecodeError) as error:
         raise DataError(f"{place}: cannot be read as Parquet: {str(error).strip()!r}") from None
 
@@ -175,7 +178,9 @@ class Parquet(SequentialSource):
     def _batches(self, reader: Any, chunk: int, rows: int, threads: bool) -> Iterator[Any]:
         number, group, _ = self._groups[chunk]
         with _complaints(f"{self.files[number].path}, row group {group}"):
-            yield from reader.iter_batches(rows, [group], list(self.kinds), use_threads=threads)
+            for batch in reader.iter_batches(rows, [group], list(self.kinds), use_threads=threads):
+                self.files[number].check()
+                yield batch
 
     def _whole_groups(self, number: int, chunks: list[int]) -> Piece:
         parts, error = [], None

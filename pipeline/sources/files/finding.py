@@ -1,86 +1,25 @@
-"""Finding and opening input files, on disk or, through fsspec, on an object store."""
+"""Finding input files from paths, folders and patterns, on a disk or on a server."""
 
 from __future__ import annotations
 
 import glob
 import os
 import re
-import stat
-from collections.abc import Iterable, Iterator
-from functools import lru_cache
-from typing import IO, Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING
 
 from pipeline.errors import DataError
+from pipeline.sources.files.file import File, sample_digests
 from pipeline.sources.files.folders import Partition, data_files, is_skipped_folder, partition_of
+from pipeline.sources.files.paths import Url, address_of, is_http, is_url
+
+if TYPE_CHECKING:
+    from pipeline.sources.files.remote.listing import RemotePlaces
 
 PathLike = str | os.PathLike[str]
 Patterns = PathLike | Iterable[PathLike]
 
-# These two are part of saved state.
-_SAMPLE_BYTES, _WHOLE_SAMPLE_BYTES = 4 << 10, 64 << 10
 _SHARDED = re.compile(r"(?P<stem>.*)@(?P<count>\d{1,5}|\*)(?P<suffix>[^/@\d][^/@]*|)")
-
-
-def is_url(path: str) -> bool:
-    return "://" in path
-
-
-def filesystem(url: str) -> Any:
-    try:
-        import fsspec
-    except ImportError:
-        raise ImportError(f"{url} needs fsspec: install the `remote` extra") from None
-    return fsspec.core.url_to_fs(url)[0]
-
-
-class File(NamedTuple):
-    path: str
-    size: int
-    stamp: str  # Changes with the content: the times of change, or an object's ETag.
-
-    @classmethod
-    def at(cls, path: str) -> File:
-        if is_url(path):
-            store = filesystem(path)
-            store.invalidate_cache()
-            info = store.info(path)
-            stamp = info.get("ETag") or info.get("etag") or store.ukey(path)
-            is_file, file = info["type"] == "file", cls(path, info["size"], str(stamp))
-        else:
-            status = os.stat(path)
-            is_file = stat.S_ISREG(status.st_mode)
-            file = cls(path, status.st_size, f"{status.st_mtime_ns}:{status.st_ctime_ns}")
-        if not is_file:
-            raise DataError(f"{path}: not a regular file")
-        return file
-
-    def open(self) -> IO[bytes]:
-        if is_url(self.path):
-            return filesystem(self.path).open(self.path, "rb", cache_type="none")
-        stream = open(self.path, "rb", buffering=0)  # noqa: SIM115
-        if (size := os.fstat(stream.fileno()).st_size) != self.size:
-            stream.close()
-            raise DataError(
-                f"{self.path}: changed from {self.size} to {size} bytes while being read"
-            )
-        return stream
-
-    def sample_digest(self) -> str:
-        """A digest of the size and of the first, middle and last bytes, or all of a small file."""
-        return _sample_digest(self)
-
-
-@lru_cache(maxsize=1 << 17)
-def _sample_digest(file: File) -> str:
-    from xxhash import xxh3_64
-
-    digest, last = xxh3_64(b"%d:" % file.size), file.size - _SAMPLE_BYTES
-    is_small = file.size <= _WHOLE_SAMPLE_BYTES
-    with file.open() as stream:
-        for start in [0] if is_small else [0, last // 2, last]:
-            stream.seek(start)
-            digest.update(stream.read(file.size if is_small else _SAMPLE_BYTES))
-    return digest.hexdigest()
 
 
 class Files(tuple[File, ...]):
@@ -92,13 +31,15 @@ class Files(tuple[File, ...]):
     def find(cls, patterns: Patterns, companions: tuple[str, ...] = ()) -> Files:
         """Expands paths, folders, globs and `name@N`. A list keeps its order; matches are sorted.
 
-        In a folder, files whose names end in one of `companions` are left out.
+        In a folder, files whose names end in one of `companions` may lie beside those of one kind.
         """
         listed = [patterns] if isinstance(patterns, str | os.PathLike) else list(patterns)
         if not listed:
             raise ValueError("the list of files is empty")
-        found = [pair for each in listed for pair in _find(os.fspath(each), companions)]
-        files = cls(File.at(path) for path, _ in found)
+        paths = [os.fspath(each) for each in listed]
+        places_of = _places_for(paths)
+        found = [pair for path in paths for pair in _find(places_of(path), path, companions)]
+        files = cls(file for file, _ in found)
         files._partitions = tuple(partition for _, partition in found)
         return files
 
@@ -108,17 +49,15 @@ class Files(tuple[File, ...]):
         return self._partitions or ({},) * len(self)
 
     def refreshed(self) -> Files:
-        fresh = Files(File.at(file.path) for file in self)
+        """The same paths as they are now. It is this very object if none has changed."""
+        paths = [file.path for file in self]
+        places_of = _places_for(paths)
+        fresh = Files(File(*places_of(path).file(path)) for path in paths)
         fresh._partitions = self._partitions
         return self if fresh == self else fresh
 
     def sample_digests(self) -> list[str]:
-        if not any(is_url(file.path) for file in self):
-            return [file.sample_digest() for file in self]
-        from concurrent.futures import ThreadPoolExecutor
-
-        with ThreadPoolExecutor(32) as threads:
-            return list(threads.map(File.sample_digest, self))
+        return sample_digests(self)
 
     def identity(self) -> list[int]:
         """Saved state outlives a move of the files, but not a change of size."""
@@ -129,55 +68,95 @@ class Files(tuple[File, ...]):
         return f"<{self[0].path!r}{more}>"
 
 
-def _find(pattern: str, companions: tuple[str, ...]) -> list[tuple[str, Partition]]:
-    if is_url(pattern) and not pattern.startswith("http") and filesystem(pattern).isdir(pattern):
-        store, folder = filesystem(pattern), pattern.rstrip("/")
-        root = store._strip_protocol(folder)
-        names: Iterable[str] = [name[len(root) + 1 :] for name in store.find(folder)]
-    elif not is_url(pattern) and os.path.isdir(os.path.expanduser(pattern)):
-        folder = os.path.abspath(os.path.expanduser(pattern))
-        names = _names_below(folder)
-    else:
-        return [(path, {}) for path in _expand(pattern)]
-    names = data_files(folder, names, companions)
-    return [(f"{folder}/{name}", partition_of(name)) for name in names]
+def files_at(paths: list[str]) -> dict[str, File]:
+    """The files that exist at these paths, by the paths as they were given."""
+    places_of, found = _places_for(paths), {}
+    for path in paths:
+        places = places_of(path)
+        if places.kind(pinned := places.pinned(path)) == "file":
+            found[path] = File(*places.file(pinned))
+    return found
 
 
-def _names_below(folder: str) -> Iterator[str]:
-    for entry in list(os.scandir(folder)):
-        if not entry.is_dir():
-            yield entry.name
-        elif not is_skipped_folder(entry.name):
-            yield from (f"{entry.name}/{name}" for name in _names_below(entry.path))
+class _LocalPlaces:
+    """Looks at disks. `RemotePlaces` has the same methods for servers."""
 
+    def pinned(self, path: str) -> str:
+        """Relative paths are pinned now, so that a later change of directory does not matter."""
+        return os.path.abspath(os.path.expanduser(path))
 
-def _expand(pattern: str) -> list[str]:
-    if is_url(pattern):
-        store = filesystem(pattern)
-        store.invalidate_cache()
-        exists = store.exists
+    def kind(self, path: str) -> str | None:
+        return "folder" if os.path.isdir(path) else "file" if os.path.exists(path) else None
 
-        def matches(wildcard: str) -> list[str]:
-            return sorted(map(store.unstrip_protocol, store.glob(wildcard)))
-    else:
-        pattern, exists = os.path.expanduser(pattern), os.path.exists
-        # Relative paths are pinned now, so that a later change of directory does not matter.
+    def file(self, path: str) -> File:
+        return File.at(path)
+
+    def below(self, folder: str) -> dict[str, str]:
+        """The path of each file below a folder, by its name in there."""
+        return {name: os.path.join(folder, name) for name in self._names_below(folder)}
+
+    def _names_below(self, folder: str) -> Iterator[str]:
+        for entry in list(os.scandir(folder)):
+            if not entry.is_dir():
+                yield entry.name
+            elif not is_skipped_folder(entry.name):
+                yield from (f"{entry.name}/{name}" for name in self._names_below(entry.path))
+
+    def matches(self, pattern: str) -> list[str]:
+        pattern = os.path.expanduser(pattern)
         folder = "" if os.path.isabs(pattern) else os.getcwd()
+        found = glob.glob(os.path.join(glob.escape(folder), pattern), recursive=True)
+        return sorted(path for path in found if not os.path.isdir(path))
 
-        def matches(wildcard: str) -> list[str]:
-            found = glob.glob(os.path.join(glob.escape(folder), wildcard), recursive=True)
-            return sorted(path for path in found if not os.path.isdir(path))
+    def look_at(self, paths: Iterable[str]) -> None:
+        """A disk gains nothing from being asked about many files at once."""
 
-    if exists(pattern):
-        return [pattern if is_url(pattern) else os.path.abspath(pattern)]
-    if sharded := _SHARDED.fullmatch(pattern):
-        count = "[0-9]" * 5 if sharded["count"] == "*" else sharded["count"].zfill(5)
-        paths = matches(f"{sharded['stem']}-{'[0-9]' * 5}-of-{count}{sharded['suffix']}")
-        check_shards_complete(paths)
+
+def _places_for(paths: list[str]) -> Callable[[str], _LocalPlaces | RemotePlaces]:
+    """What looks at each of these paths. The URLs among them are looked at now, together."""
+    local = _LocalPlaces()
+    if not (urls := list(filter(is_url, paths))):
+        return lambda path: local
+    from pipeline.sources.files.remote.listing import RemotePlaces
+
+    remote = RemotePlaces()
+    remote.look_at(urls)
+    return lambda path: remote if is_url(path) else local
+
+
+def _find(
+    places: _LocalPlaces | RemotePlaces, pattern: str, companions: tuple[str, ...]
+) -> list[tuple[File, Partition]]:
+    path = places.pinned(pattern)
+    kind = places.kind(path) if pattern else None
+    if kind == "file":
+        return [(File(*places.file(path)), {})]
+    if kind == "folder":
+        below = places.below(path)
+        found = [(below[name], partition_of(name)) for name in data_files(path, below, companions)]
     else:
-        paths = matches(pattern)
+        found = [(match, {}) for match in _matches(places, pattern)]
+    places.look_at(each for each, _ in found)
+    return [(File(*places.file(each)), partition) for each, partition in found]
+
+
+def _matches(places: _LocalPlaces | RemotePlaces, pattern: str) -> list[str]:
+    pattern = address_of(pattern)
+    name, *query = pattern.partition("?") if is_http(pattern) else (pattern,)
+    if not (sharded := _SHARDED.fullmatch(name)):
+        paths = places.matches(pattern)
+    elif is_http(name) and sharded["count"] != "*" and not glob.has_magic(name):
+        # Few web servers list their folders, and these names need no listing.
+        stem, count, suffix = sharded["stem"], int(sharded["count"]), sharded["suffix"]
+        paths = [Url(f"{stem}-{n:05}-of-{count:05}{suffix}{''.join(query)}") for n in range(count)]
+    else:
+        digits = "[0-9]" * 5
+        total = digits if sharded["count"] == "*" else sharded["count"].zfill(5)
+        wildcard = f"{sharded['stem']}-{digits}-of-{total}{sharded['suffix']}{''.join(query)}"
+        paths = places.matches(wildcard)
+        check_shards_complete(map(str, paths))
     if not paths:
-        raise FileNotFoundError(f"no file matches {pattern}")
+        raise FileNotFoundError(f"no file matches {Url(pattern) if is_url(pattern) else pattern}")
     return paths
 
 

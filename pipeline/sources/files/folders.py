@@ -7,17 +7,10 @@ from collections.abc import Iterable
 from urllib.parse import unquote
 
 from pipeline.errors import DataError
+from pipeline.sources.files.paths import COMPRESSIONS
 
 Partition = dict[str, str | None]
 
-COMPRESSIONS = {
-    ".gz": "gzip",
-    ".gzip": "gzip",
-    ".bz2": "bz2",
-    ".xz": "xz",
-    ".zst": "zstd",
-    ".zstd": "zstd",
-}
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 # Files that describe a dataset, and what file managers and Hadoop leave beside it.
 _NOT_DATA = re.compile(
@@ -37,12 +30,12 @@ def is_skipped_folder(name: str) -> bool:
 def data_files(folder: str, names: Iterable[str], companions: tuple[str, ...] = ()) -> list[str]:
     """The data among the files below a folder, sorted. `names` are relative, with slashes.
 
-    Files whose names end in one of `companions` belong to a data file, and are left out.
+    Files whose names end in one of `companions` belong to a data file, and are not another kind.
     """
-    found = sorted(name for name in names if _is_data(name) and not name.endswith(companions))
+    found = sorted(name for name in names if _is_data(name))
     if not found:
         raise FileNotFoundError(f"the folder {folder} holds no data files")
-    by_extension = {_extension(name): name for name in reversed(found)}
+    by_extension = {_extension(name): name for name in found[::-1] if not name.endswith(companions)}
     if len(by_extension) > 1:
         first, second, *_ = sorted(by_extension.values())
         endings = Counter(os.path.splitext(name)[1] for name in found)

@@ -5,7 +5,6 @@ junk after a bz2 or xz stream, or a zstd frame that is cut short.
 """
 
 import codecs
-import os
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
@@ -14,8 +13,8 @@ from typing import Any
 
 from pipeline.engine.checks import one_of
 from pipeline.errors import DataError
-from pipeline.sources.files.finding import File
-from pipeline.sources.files.folders import COMPRESSIONS
+from pipeline.sources.files.file import File
+from pipeline.sources.files.paths import compression_of
 
 MAX_RECORD_BYTES = 64 << 20
 
@@ -25,10 +24,6 @@ _Parts = Generator[bytes, None, None]
 # What cannot be decoded becomes a lone surrogate, and so invalid UTF-8 in the line that holds it.
 _MARK = "pipeline.mark"
 codecs.register_error(_MARK, lambda error: ("\udcff", error.end))
-
-
-def compression_of(path: str) -> str | None:
-    return COMPRESSIONS.get(os.path.splitext(path)[1].lower())
 
 
 def is_utf8(encoding: str) -> bool:
@@ -87,8 +82,7 @@ def _recoded(file: File, parts: Iterator[bytes], encoding: str) -> _Parts:
 def _parts(file: File, compression: str | None) -> _Parts:
     if compression == "infer":
         compression = compression_of(file.path)
-    with file.open() as raw:
-        parts = iter(partial(raw.read, _PART_BYTES), b"")
+    with file.open() as raw, closing(raw.parts(_PART_BYTES)) as parts:
         if compression is None:
             yield from parts
             return

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from codecs import BOM_UTF8
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
@@ -21,9 +21,11 @@ from pipeline.engine.stage import Request
 from pipeline.errors import DataError
 from pipeline.sources.bad_records import parse_good_rows
 from pipeline.sources.base import Joinable, Parser, Piece, SequentialSource, Source
-from pipeline.sources.files.chunked import ChunkedFiles
+from pipeline.sources.files.chunked import ChunkedFiles, Span
 from pipeline.sources.files.finding import Files
-from pipeline.sources.files.streams import MAX_RECORD_BYTES, compression_of, is_utf8
+from pipeline.sources.files.paths import compression_of
+from pipeline.sources.files.streams import MAX_RECORD_BYTES, is_utf8
+from pipeline.sources.files.version import FileReader
 from pipeline.sources.text.line_blocks import (
     CR_ONLY,
     LineBlock,
@@ -139,10 +141,11 @@ class SeekableLines(_Lines, ChunkedFiles):
         offsets = (np.stack([starts, stops]) * self.chunk_bytes).tolist()
         ranges = list(map(_Range, files.tolist(), *offsets))
         in_order = sorted(ranges, key=lambda each: (each.file, each.start))
+        open_file = self.opener(chunks, self._likely_reads(in_order))
         for number, group in groupby(in_order, lambda each: each.file):
             in_file = list(group)
             try:
-                with self.files[number].open() as stream:
+                with open_file(number) as stream:
                     format, first = self._first_record(stream, number)
                     for each in in_file:
                         each.format = format
@@ -152,11 +155,19 @@ class SeekableLines(_Lines, ChunkedFiles):
                     each.data, each.error = b"", error
         return ranges
 
+    def _likely_reads(self, ranges: list[_Range]) -> Iterator[Span]:
+        """What reading the ranges takes, unless the last line of one is very long."""
+        for number in {each.file for each in ranges}.difference(self._first_records):
+            yield number, 0, _START_BYTES
+        for each in ranges:
+            more = (each.stop - each.start) // 32 + _START_BYTES
+            yield each.file, max(each.start - 1, 0), each.stop + more
+
     @cached_property
     def _first_records(self) -> dict[int, tuple[LineFormat, int]]:
         return {}
 
-    def _first_record(self, stream: IO[bytes], number: int) -> tuple[LineFormat, int]:
+    def _first_record(self, stream: FileReader, number: int) -> tuple[LineFormat, int]:
         """The file's format, and the offset after its byte-order mark and its header."""
         if number not in self._first_records:
             if cause := other_kind_of_file(start := stream.read(_START_BYTES)):
@@ -167,7 +178,7 @@ class SeekableLines(_Lines, ChunkedFiles):
             self._first_records[number] = format, mark + skipped
         return self._first_records[number]
 
-    def _fill(self, span: _Range, stream: IO[bytes], first_record: int) -> None:
+    def _fill(self, span: _Range, stream: FileReader, first_record: int) -> None:
         """Reads the lines that start in the range, and moves its `start` to the first of them."""
         origin = max(span.start - 1, first_record)
         last = min(span.stop, self.files[span.file].size) - origin - 1

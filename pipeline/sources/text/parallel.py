@@ -21,7 +21,7 @@ from pipeline.engine.stage import Request
 from pipeline.errors import DataError
 from pipeline.sources.bad_records import BadRows, parse_good_rows
 from pipeline.sources.base import Parser, Piece, SequentialSource, Source
-from pipeline.sources.files.chunked import ChunkedFiles, read_ranges
+from pipeline.sources.files.chunked import ChunkedFiles
 from pipeline.sources.files.finding import File, Files
 from pipeline.sources.files.streams import MAX_RECORD_BYTES
 from pipeline.sources.text.line_blocks import check_encoding, check_lengths, line_blocks, lines_of
@@ -165,16 +165,17 @@ class SeekableParallel(_Parallel, ChunkedFiles):
         sizes = np.minimum(step, lines[parts] - firsts)
         keys = make_keys(np.repeat(chunks, sizes), span_indices(firsts, sizes))
         runs = np.transpose(self.runs_in(chunks)).tolist()
-        sides = [self._read_side(side, runs) for side in range(len(self.names))]
+        sides = [self._read_side(side, chunks, runs) for side in range(len(self.names))]
         if any(len(side) != len(keys) for side in sides):
             raise DataError(f"{self.locate(keys[0])}: a file changed while it was being read")
         return self._parse(sides, keys, sum(len(side.buffer) for side in sides))
 
-    def _read_side(self, side: int, runs: list[list[int]]) -> Text:
+    def _read_side(self, side: int, chunks: np.ndarray, runs: list[list[int]]) -> Text:
         ranges = []
         for part, start, stop in runs:
             borders = self._index[0][part][side]
-            ranges.append((part, int(borders[start]), int(borders[stop])))
-        texts = read_ranges(self.files[side :: len(self.names)], ranges)
+            number = part * len(self.names) + side
+            ranges.append((number, int(borders[start]), int(borders[stop])))
+        texts = self.read_ranges(chunks, ranges)
         data = b"".join(text if text.endswith(b"\n") else text + b"\n" for text in texts)
         return lines_of(np.frombuffer(data, np.uint8))
