@@ -136,7 +136,7 @@ def _tokenizers(tokenizers: list[dict[str, Any]]) -> dict[str, str]:
     fields = {}
     for number, each in enumerate(tokenizers, 1):
         size = each["vocab_size"] and f"{each['vocab_size']:,} ids"
-        digest = each["vocabulary"] and f"vocabulary {each['vocabulary'][:16]}"
+        digest = each["vocabulary"] and f"vocabulary {each['vocabulary']}"
         ids = {name: each[f"{name}_id"] for name in ("pad", "bos", "eos", "unk")}
         special = ", ".join(f"{name} {id_}" for name, id_ in ids.items() if id_ is not None)
         suffix = f" {number}" if tokenizers[1:] else ""

@@ -30,12 +30,17 @@ def about_recipe(recipe: Recipe, run: str) -> dict[str, Any]:
     }
 
 
-def _described(tokenizer: Tokenizer) -> dict[str, Any]:
-    names = ("vocab_size", "pad_id", "bos_id", "eos_id", "unk_id")
-    numbers = {name: getattr(tokenizer, name, None) for name in names}
+def _described(tokenizer: Any) -> dict[str, Any]:
+    if isinstance(tokenizer, Tokenizer):
+        size, suffix = getattr(tokenizer, "vocab_size", None), "_id"
+        vocabulary = tokenizer.identity().get("vocabulary", "")
+    else:
+        size, suffix, vocabulary = len(tokenizer), "_token_id", tokenizer.name_or_path
+    numbers = {f"{n}_id": getattr(tokenizer, n + suffix) for n in ("pad", "bos", "eos", "unk")}
+    numbers["vocab_size"] = size
     return {
         "class": type(tokenizer).__name__.lstrip("_"),
-        "vocabulary": str(tokenizer.identity().get("vocabulary", "")),
+        "vocabulary": str(vocabulary),
         **{name: None if number is None else int(number) for name, number in numbers.items()},
     }
 

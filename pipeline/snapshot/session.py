@@ -54,9 +54,7 @@ class Session:
     recipe: Recipe
     store: Store
     options: WriteOptions
-    inner: Callable[
-        [], Iterable[Manifest]
-    ]  # Those of the finished snapshots that the recipe reads.
+    inner: Callable[[], Iterable[Manifest]]  # Of the finished snapshots that the recipe reads.
     rewrite: bool  # Whether the first manifest found is to be replaced.
     manifest: Manifest | None = None
     outdated_by: str | None = None  # Why the snapshot that was found cannot be used.
@@ -72,12 +70,12 @@ class Session:
 
     def finished(self) -> Manifest | None:
         """The snapshot's manifest, if there is one that may be used."""
-        if self.manifest is None and (found := self._acceptable()):
-            self.manifest = found
+        if self.manifest is None:
+            found = self._acceptable(is_first_look=not self._has_looked)
+            self.manifest, self._has_looked = self.manifest or found, True
         return self.manifest
 
-    def _acceptable(self) -> Manifest | None:
-        is_first_look, self._has_looked = not self._has_looked, True
+    def _acceptable(self, is_first_look: bool) -> Manifest | None:
         rewrite = self.rewrite and is_first_look
         try:
             found = self.store.load()
@@ -86,9 +84,8 @@ class Session:
                 raise
             self._rejected = error
             return None
-        if not found or (
-            isinstance(old := self._rejected, Manifest) and found.checksum == old.checksum
-        ):
+        old = self._rejected
+        if not found or (isinstance(old, Manifest) and found.checksum == old.checksum):
             return None
         if not rewrite:
             self.outdated_by = first_change(found)

@@ -46,6 +46,15 @@ def test_describe_shows_the_tokenizer_and_the_stored_tokens(run, tmp_path, cache
     assert "src {:,}, tgt {:,}".format(*tokens) in described
 
 
+def test_describe_shows_a_tokenizer_of_transformers(run, cache, testdata):
+    tokenizer = pytest.importorskip("transformers").PreTrainedTokenizerFast(
+        tokenizer_file=str(testdata / "fingerprint-inputs" / "tokenizer.json"), eos_token="b"
+    )
+    texts = pipeline.from_arrays({"text": ["ab a"]})
+    texts.map(lambda row: {"ids": tokenizer.encode(row["text"])}).snapshot(cache).build()
+    assert all(part in run("describe", cache) for part in ("3 ids", "eos 1", "ids 3"))
+
+
 def test_a_recipe_on_processes(run, tmp_path, cache, ids, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path[:])

@@ -55,7 +55,7 @@ class Fingerprint(ValueDigest):
         super().__init__()
         self.files: list[File] = []
         self.stages: list[Stage] = []
-        self.tokenizers: list[Tokenizer] = []
+        self.tokenizers: list[Any] = []  # Ours, and those of `transformers`.
         self.code = UserCode()
         self.strings: set[str] = set()  # In the user's code. They may name files or variables.
         self._in_code = self._reads_environment = self._reaches_files = False
@@ -109,6 +109,8 @@ class Fingerprint(ValueDigest):
         elif isinstance(value, Tokenizer):
             self._add_tokenizer(value)
         else:
+            if hasattr(kind, "backend_tokenizer"):
+                self.tokenizers.append(value)
             self._add_instance(value)
 
     # Recipes.
