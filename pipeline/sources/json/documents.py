@@ -136,20 +136,29 @@ def _scanned(
     pieces = iter(partial(stream.read, _PIECE_BYTES), b"")
     for piece in chain([stream.read(len(BOM_UTF8)).removeprefix(BOM_UTF8)], pieces):
         text = bytearray(piece).replace(b"\r", b" ").replace(b"\n", b"\r")
-        buffer = np.frombuffer(plain := (b"\\" if is_escaped else b" ") + text, np.uint8)
-        if ((is_backslash := buffer == _BACKSLASH)[1:] & is_backslash[:-1]).any():
-            # Once the doubled backslashes are gone, every one that is left escapes the next byte.
-            buffer = np.frombuffer(plain := plain.replace(b"\\\\", b"  "), np.uint8)
+        # Two bytes go in front, so that every place can look back. They carry an open escape over.
+        buffer = np.frombuffer((b" \\" if is_escaped else b"  ") + text, np.uint8)
         folded = buffer | 0x20  # It makes braces of brackets.
         is_mark = (folded == _OPEN) | (folded == _CLOSE) | (buffer == separator)
         places = np.flatnonzero(is_mark | (buffer == _QUOTE))
         is_quote = buffer.take(places) == _QUOTE
-        toggles = is_quote & (buffer.take(places - 1) != _BACKSLASH)
+        escaped = _are_escaped(buffer, np.append(places, len(buffer)))
+        toggles = is_quote & ~escaped[:-1]
         quoted = np.logical_xor.accumulate(np.append(in_string, toggles))
         places = places[~(quoted[1:] | is_quote)]
         changes = (folded.take(places) == _OPEN).astype(np.int64) - (folded.take(places) == _CLOSE)
         depths = depth + np.cumsum(changes)
-        yield text, places - 1, buffer.take(places), depths
-        depth, in_string, is_escaped = depth + changes.sum(), quoted[-1], plain.endswith(b"\\")
+        yield text, places - 2, buffer.take(places), depths
+        depth, in_string, is_escaped = depth + changes.sum(), quoted[-1], escaped[-1]
     if depth or in_string:
         raise DataError("the JSON is cut short, or a quote or bracket in this record is not closed")
+
+
+def _are_escaped(buffer: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """Whether an odd number of backslashes stands before each place."""
+    escaped = buffer.take(places - 1) == _BACKSLASH
+    if (buffer.take(places[escaped] - 2) == _BACKSLASH).any():
+        # Once the doubled backslashes are gone, every one that is left escapes the next byte.
+        buffer = np.frombuffer(buffer.tobytes().replace(b"\\\\", b"  "), np.uint8)
+        return buffer.take(places - 1) == _BACKSLASH
+    return escaped

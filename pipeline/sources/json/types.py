@@ -39,8 +39,10 @@ OPTIONAL_TEXT = ColumnType("text", "object")
 
 def lenient_record(line: bytes) -> Record:
     """Takes what Python's `json` writes beyond the standard, such as NaN. Raises `ValueError`."""
-    with suppress(ValueError, RecursionError):
+    try:
         return _decode(line)
+    except (ValueError, RecursionError):
+        pass
     try:
         record = json.loads(text := line.decode().strip(" \t\r\n"))
     except UnicodeDecodeError:
@@ -89,9 +91,11 @@ class Sample:
         size = 0
         with suppress(DataError):
             for line in self._lines:
-                with suppress(ValueError):
+                try:
                     records.append(lenient_record(line))
-                    size += len(line)
+                except ValueError:
+                    continue
+                size += len(line)
                 if len(records) >= most_records or size >= most_bytes:
                     return records
             self._is_whole = True
