@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from pipeline.records.splits.video import read_clips, write_video_splits
     from pipeline.records.splits.writing import write_splits
     from pipeline.records.tfrecord.writer import write_tfrecord
+    from pipeline.token_files import read_tokens, write_tokens
     from pipeline.tokenizers.base import Tokenizer
     from pipeline.tokenizers.bert.wordpiece import WordPieceTokenizer
     from pipeline.tokenizers.bytes import ByteTokenizer
@@ -67,6 +68,7 @@ _ON_USE = {
     "records.splits.writing": ["write_splits"],
     "records.splits.video": ["read_clips", "write_video_splits"],
     "records.tfrecord.writer": ["write_tfrecord"],
+    "token_files": ["read_tokens", "write_tokens"],
     "tokenizers.lingvo.ascii": ["AsciiTokenizer"],
     "tokenizers.base": ["Tokenizer"],
     "tokenizers.bytes": ["ByteTokenizer"],
@@ -124,6 +126,7 @@ __all__ = [
     "read_split",
     "read_text",
     "read_tfrecord",
+    "read_tokens",
     "read_tsv",
     "self_attention_mask",
     "t5x_inputs",
@@ -131,6 +134,7 @@ __all__ = [
     "with_decoder_inputs",
     "write_splits",
     "write_tfrecord",
+    "write_tokens",
     "write_video_splits",
 ]
 
