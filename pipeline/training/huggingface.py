@@ -84,6 +84,7 @@ class Trainer(transformers.Trainer):
     model: Any
     state: Any
     eval_dataset: Any
+    compute_loss: Any
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         if Version(transformers.__version__).release < Version(_LEAST_VERSION).release:
@@ -98,7 +99,7 @@ class Trainer(transformers.Trainer):
         self._weight = 1.0
         self._evaluated: list[tuple[float, int]] = []  # Each batch's mean loss and count.
         # This wraps the method of a subclass too, which must not train on padding either.
-        self.compute_loss = partial(self._weighted_loss, self.compute_loss)  # type: ignore[method-assign]
+        self.compute_loss = partial(self._weighted_loss, self.compute_loss)
 
     def get_train_dataloader(self) -> Any:
         loader = self._loader_of(self.train_dataset)

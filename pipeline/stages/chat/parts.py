@@ -16,6 +16,7 @@ from pipeline.stages.chat.messages import REASONING, ConversationError, Message,
 
 Span = tuple[int, int]  # Of characters.
 
+BLANK = "\ufdd0"  # A noncharacter. In a stencil, a number between two of these stands for a piece.
 # Marks are letters and digits, which no escaping changes. "G" is for {% generation %}.
 _MARK = re.compile(r"Zq7(\d+|G)([ab])xJ")
 _GENERATION = re.compile(r"\{%([-+]?)\s*(end)?generation\s*([-+]?)%\}")

@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 
 from pipeline.stages.chat.ids import Runs
 from pipeline.stages.chat.messages import REASONING, ConversationError, Message, is_learned
-from pipeline.stages.chat.parts import Markup
-from pipeline.stages.chat.tracing import BLANK, Tracer
+from pipeline.stages.chat.parts import BLANK, Markup
 
 _BORDER = "\ufdd1"  # A noncharacter, which stands between the runs of a stencil.
 _MOST_SHAPES = 4096
@@ -45,7 +44,9 @@ class Stencils:
         return Stencils, (self._template, self._variables, self._markup, self._adapt, self._render)
 
     @cached_property
-    def _tracer(self) -> Tracer:
+    def _tracer(self) -> Any:
+        from pipeline.stages.chat.tracing import Tracer  # It needs Jinja, which is optional.
+
         return Tracer(self._template, self._variables)
 
     def filled(self, messages: list[Message]) -> Runs | None:

@@ -19,9 +19,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
 from pipeline.stages.chat.messages import Message
-from pipeline.stages.chat.parts import Rendering, with_generation_marks
-
-BLANK = "\ufdd0"  # A noncharacter. A blank is a number between two of these.
+from pipeline.stages.chat.parts import BLANK, Rendering, with_generation_marks
 
 _TRIMS = {"trim", "strip", "lstrip", "rstrip"}
 _SEARCHES = {"startswith", "endswith", "split", "rsplit", "replace", "partition", "count"}
