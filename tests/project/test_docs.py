@@ -21,6 +21,8 @@ OPTIONAL = {
     "tensorflow",
     "keras",
     "transformers",
+    "trl",
+    "peft",
     "tiktoken",
     "pyarrow",
     "datasets",
