@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import weakref
 from collections.abc import Iterator, Mapping
@@ -14,6 +15,7 @@ from pipeline.engine.block import START, Block, Counts, Position, add_counts
 from pipeline.engine.pool import Stopped
 from pipeline.engine.stage import Stage, outputs_of
 from pipeline.engine.threads import Workers
+from pipeline.iteration.checkpointers import DecodableState
 from pipeline.iteration.outputs import ReadAhead, gathered_blocks
 from pipeline.iteration.run import Run
 from pipeline.iteration.state import loaded, saved_form
@@ -124,8 +126,16 @@ class DatasetIterator:
         self._move_to(saved.position, saved.counts, saved.step)
         self._closed = False
 
-    get_state = state_dict
-    set_state = load_state_dict
+    # These three are what Grain's checkpoint handler for Orbax calls.
+
+    def get_state(self) -> dict[str, Any]:
+        return DecodableState(self.state_dict())
+
+    def set_state(self, state: Mapping[str, Any] | bytes) -> None:
+        self.load_state_dict(json.loads(state) if isinstance(state, bytes) else state)
+
+    def start_prefetch(self) -> None:
+        """There is nothing to do, since reading ahead starts with the first `next`."""
 
     @property
     def stats(self) -> dict[str, Any]:
