@@ -45,6 +45,9 @@ class AddedTokens:
     def __init__(self, tokens: Sequence[Mapping[str, Any]], splits_specials: bool) -> None:
         contents = Bytes.from_rows(token["content"] for token in tokens)
         self._first_bytes = bytes(set(contents.buffer.take(contents.starts).tolist()))
+        self._may_begin = np.zeros((256, 256), bool)  # By the first two bytes.
+        for content in contents:
+            self._may_begin[tuple(content[:2])] = True
         self._trie = PieceTrie(contents, np.arange(len(tokens)), np.full(256, NO_ID))
         self._ids, self._strips_left, self._strips_right, is_special = (
             np.array([token[key] for token in tokens], int)
@@ -86,8 +89,13 @@ class AddedTokens:
         found, start = [np.zeros((3, 0), np.intp)], 0
         while start < len(data):
             stretch = data[start : start + PART_BYTES]
-            may_start = is_any_of(stretch, self._first_bytes)
-            places, ends, tokens = self._longest_at(data[start:], np.flatnonzero(may_start))
+            places = np.flatnonzero(is_any_of(stretch, self._first_bytes))
+            seconds = data[start + 1 :].take(places)
+            places = places[self._may_begin[stretch.take(places), seconds]]
+            if not len(places):  # As in most text.
+                start += PART_BYTES
+                continue
+            places, ends, tokens = self._longest_at(data[start:], places)
             chosen = _from_left_to_right(places, ends)
             found.append(np.stack([places[chosen] + start, ends[chosen] + start, tokens[chosen]]))
             start += max(PART_BYTES, int(ends[chosen].max(initial=0)))
