@@ -105,8 +105,11 @@ class HuggingFaceBpe:
         return bpe
 
     def _merge_long(self, piece: bytes) -> list[int]:
-        spelled = piece.decode("latin-1").translate(_ALPHABET)
-        return [token.id for token in self._backend().model.tokenize(spelled)]
+        from tokenizers import Tokenizer
+
+        # Unlike the model itself, a bare tokenizer around it releases the GIL.
+        bare, spelled = Tokenizer(self._backend().model), piece.decode("latin-1")
+        return bare.encode_batch_fast([spelled.translate(_ALPHABET)])[0].ids
 
 
 def _patterns_of(steps: list[Settings]) -> list[str]:
