@@ -5,16 +5,17 @@ import re
 import shlex
 from typing import Any
 
-from pipeline.cli.formats import FORMATS, read_any
-from pipeline.cli.terminal import note
-from pipeline.dataset import Dataset
-from pipeline.errors import DataError
+from pipeline.cli.reading.formats import FORMATS
 
 
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)
+
+
+def comma_separated(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
 
 
 def _dtypes(text: str) -> dict[str, str]:
@@ -31,6 +32,7 @@ _READER_OPTIONS: dict[str, dict[str, Any]] = {
         "metavar": "A=TYPE,B=TYPE",
         "help": "columns' types, such as str, int32, float or object",
     },
+    "field": {"metavar": "KEY", "help": "where a JSON object has its array of records"},
     "encoding": {"help": "of text files (default: utf-8)"},
     "bad_records": {"choices": ("error", "skip"), "help": "skip counts them and goes on"},
     "max_record_bytes": {"type": positive, "metavar": "N", "help": "the limit on one record"},
@@ -45,24 +47,34 @@ _READER_OPTIONS: dict[str, dict[str, Any]] = {
 }
 
 
-def _flag(name: str) -> str:
+def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
 def add_file_arguments(parser: argparse.ArgumentParser, nargs: str = "+") -> None:
     parser.add_argument(
-        "files", nargs=nargs, metavar="FILES", help="paths, globs, name@N, or a snapshot's folder"
+        "files",
+        nargs=nargs,
+        metavar="FILES",
+        help="files, folders, globs, name@N, a snapshot's folder, or - for standard input",
     )
     add = parser.add_argument_group("reading").add_argument
     add("--format", choices=FORMATS, help="by default, from the files")
     add(
         "--columns",
-        type=lambda text: text.split(","),
+        type=comma_separated,
         metavar="A,B",
-        help="the columns to use; for a table without a header, its columns' names",
+        help="the columns to use, such as text or translation.en; for a table without a header,"
+        " its columns' names",
+    )
+    add(
+        "--chat",
+        type=comma_separated,
+        metavar="A[,B]",
+        help="the column of a conversation, or those of a prompt and of its answer",
     )
     for name, options in _READER_OPTIONS.items():
-        add(_flag(name), **options)
+        add(flag(name), **options)
 
 
 def file_arguments(args: argparse.Namespace) -> list[str]:
@@ -70,15 +82,16 @@ def file_arguments(args: argparse.Namespace) -> list[str]:
     given = {
         "format": args.format,
         "columns": ",".join(args.columns or ()) or None,
-        **_reader_options(args),
+        "chat": ",".join(args.chat or ()) or None,
+        **reader_options(args),
         "dtypes": ",".join(map("=".join, (args.dtypes or {}).items())) or None,
     }
-    words = list(args.files)
+    words = list(args.typed_files)
     for name, value in given.items():
         if isinstance(value, bool):
-            words.append(_flag(name if value else f"no_{name}"))
+            words.append(flag(name if value else f"no_{name}"))
         elif value is not None:
-            words += [_flag(name), str(value)]
+            words += [flag(name), str(value)]
     return words
 
 
@@ -88,8 +101,8 @@ def with_flags(message: str) -> str:
     def spell(match: re.Match[str]) -> str:
         name, value = match.groups()
         if value in ("True", "False"):
-            return _flag(name if value == "True" else f"no_{name}")
-        return f"{_flag(name)} {value}".strip()
+            return flag(name if value == "True" else f"no_{name}")
+        return f"{flag(name)} {value}".strip()
 
     message = re.sub(
         r"\bdtypes={'([^']*)': (\w+)}",
@@ -97,36 +110,9 @@ def with_flags(message: str) -> str:
         message,
     )
     message = re.sub(r"\buse read_(\w+)", r"use --format \1", message)
-    names = "|".join([*_READER_OPTIONS, "columns"])
+    names = "|".join([*_READER_OPTIONS, "columns", "overlong", "chat_template", "may_omit"])
     return re.sub(rf"\b({names})=(True|False|\d+|'[^']*'|\"[^\"]*\"|)", spell, message)
 
 
-def _reader_options(args: argparse.Namespace) -> dict[str, Any]:
+def reader_options(args: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name in _READER_OPTIONS if (value := getattr(args, name)) is not None}
-
-
-def _read(args: argparse.Namespace, columns: list[str] | None) -> Dataset:
-    options = _reader_options(args)
-    try:
-        return read_any(args.files, args.format, columns, **options)
-    except TypeError as error:
-        if unknown := next((name for name in options if f"argument {name!r}" in str(error)), None):
-            raise ValueError(f"{_flag(unknown)} does not apply to {args.files[0]}") from None
-        raise
-
-
-def chosen_examples(args: argparse.Namespace) -> Dataset:
-    """The files' columns of text and of ids."""
-    examples = _read(args, args.columns)
-    kinds = examples._stage.facts.kinds or {}
-    usable = [name for name, kind in kinds.items() if kind in ("text", "sequence")]
-    names = args.columns or (["text"] if "text" in usable else usable)
-    if names and not args.columns and len(names) < len(kinds):
-        note(f"Using {', '.join(names)} of the columns {', '.join(kinds)}; choose with --columns.")
-        if set(args.dtypes or ()) <= set(names):
-            examples = _read(args, names)  # The others then cost no time, and cannot fail.
-    if next(iter(examples.take(1).prefetch(threads=0)), None) is None:
-        raise DataError(f"{', '.join(args.files)}: there are no examples")
-    if not names or set(names) - set(usable):
-        raise DataError(f"{args.files[0]}: the columns that hold text or ids are {usable}")
-    return examples.select(names)

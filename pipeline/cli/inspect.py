@@ -2,7 +2,6 @@
 
 import argparse
 import shlex
-import warnings
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -11,18 +10,19 @@ import numpy as np
 
 import pipeline
 from pipeline.cli import pictures
-from pipeline.cli.files import chosen_examples, file_arguments, positive
-from pipeline.cli.inputs import add_input_arguments, chosen_tokenizer, tokenized
+from pipeline.cli.files import file_arguments, positive
+from pipeline.cli.inputs import Tokenized, add_input_arguments, tokenized_input, tokenizer_arguments
 from pipeline.cli.lengths import add_length_argument, round_length, row_lengths
-from pipeline.cli.terminal import listed, note, print_fields, printable
+from pipeline.cli.terminal import listed, print_fields, printable
 from pipeline.columns.gather import SEGMENT_IDS
-from pipeline.dataset import Dataset
+from pipeline.errors import DataError
 
 Lengths = dict[str, np.ndarray]
 
 _BATCH_ROWS = 64
 _DRAWN_ROWS = 12
 _SUGGESTED_QUANTILE = 0.999
+_MOST_UNKNOWN = 0.05  # A vocabulary that suits its text leaves well under 1% unknown.
 _LONG_DOCUMENT = 8192  # Past this, cutting documents into rows beats rows that fit them.
 
 
@@ -45,19 +45,13 @@ def add_commands(commands: Any) -> None:
 
 
 def _run(args: argparse.Namespace) -> None:
-    tokenizer = chosen_tokenizer(args)
-    examples = chosen_examples(args)
-    from_text = [name for name, (dtype, _) in examples.spec.items() if dtype is str]
-    # A shuffle warns if it cannot reach all the examples, which matters only to a sample.
-    with warnings.catch_warnings(record=True) as doubts:
-        # Tokenizing comes after the cut, so that only the sample pays for it.
-        sample = tokenized(examples.shuffle().take(args.max_examples + 1), tokenizer)
-        lengths, unknown, sampled = _measure(sample, tokenizer.unk_id, args.max_examples)
-    for doubt in doubts:
-        if sampled or "shuffle" not in str(doubt.message):
-            note(f"warning: {doubt.message}")
-    what = "A sample of " if doubts else "A random sample of "
-    print(f"{what * sampled}{len(next(iter(lengths.values()))):,} examples\n")
+    # Tokenizing comes after the cut, so that only the sample pays for it.
+    data = tokenized_input(args, lambda each: each.shuffle().take(args.max_examples + 1))
+    lengths, unknown, learned, sampled = _measure(data, args.max_examples)
+    print(f"{'A random sample of ' * sampled}{len(lengths[data.columns[0]]):,} examples")
+    if data.decoded:
+        print_fields({"tokenizer": data.tokenizer_summary})
+    print()
 
     for name, each in lengths.items():
         quantiles = np.quantile(each, [0, 0.5, 0.9, 0.99, 1], method="higher").tolist()
@@ -67,14 +61,16 @@ def _run(args: argparse.Namespace) -> None:
                 dict(zip(("min", "median", "p90", "p99", "max"), quantiles, strict=True))
             ),
         }
-        if name in from_text and tokenizer.unk_id is not None:
-            fields["unknown"] = f"{unknown[name] / max(each.sum(), 1):.3%} of tokens"
+        if name in learned:
+            fields["learned"] = f"{learned[name]:.1%} of tokens"
+        if name in unknown:
+            fields["unknown"] = f"{unknown[name]:.3%} of tokens"
         print_fields(fields)
         print(*pictures.histogram_lines(each), "", sep="\n")
 
     longest = np.maximum.reduce(list(lengths.values()))
     suggested = round_length(int(np.quantile(longest, _SUGGESTED_QUANTILE, method="higher")))
-    documents = suggested > _LONG_DOCUMENT and len(lengths) == 1
+    documents = suggested > _LONG_DOCUMENT and len(lengths) == 1 and not learned
     suggested = _LONG_DOCUMENT if documents else suggested
     widths = row_lengths(args.length or {"": suggested}, list(lengths))
     over = np.logical_or.reduce([each > widths[name] for name, each in lengths.items()])
@@ -95,24 +91,45 @@ def _run(args: argparse.Namespace) -> None:
             *pictures.row_lines(segment_ids),
             sep="\n",
         )
-    print("\nSuggested:", printable(_suggestion(args, suggested, documents, int(longest.max()))))
+    if max(unknown.values(), default=0) > _MOST_UNKNOWN:
+        worst = max(unknown, key=unknown.__getitem__)
+        print(
+            f"\nThis vocabulary does not suit the text: {unknown[worst]:.0%} of the tokens of"
+            f" {printable(worst)} are unknown. Choose another --tokenizer, or train one."
+        )
+        command = ["pipeline", "vocab", *file_arguments(args)]
+    else:
+        print()
+        command = _pack_command(args, suggested, documents, int(longest.max()))
+    print("Suggested:", printable(shlex.join(command)))
     if args.image:
         pictures.save_image(args.image, lengths, widths, batch)
 
 
 def _measure(
-    examples: Dataset, unk_id: int | None, most: int
-) -> tuple[Lengths, dict[str, int], bool]:
-    """Of the first examples: their lengths, their unknown tokens, and whether more follow."""
-    parts: dict[str, list[np.ndarray]] = {}
-    unknown, seen = Counter[str](), 0
-    for block in examples.blocks():
-        for name, column in block.items():
-            ids = column[: most - seen]
-            parts.setdefault(name, []).append(ids.lengths)
-            unknown[name] += 0 if unk_id is None else int(np.count_nonzero(ids.values == unk_id))
-        seen += len(column)
-    return {name: np.concatenate(each) for name, each in parts.items()}, unknown, seen > most
+    data: Tokenized, most: int
+) -> tuple[Lengths, dict[str, float], dict[str, float], bool]:
+    """Of the first examples: lengths, shares of unknown and learned tokens, and if more follow."""
+    parts: dict[str, list[np.ndarray]] = {name: [] for name in data.columns}
+    unknown, learned, seen = Counter[str](), Counter[str](), 0
+    for block in data.examples.blocks():
+        kept = {name: column[: most - seen] for name, column in block.items()}
+        values = {name: column.values for name, column in kept.items()}
+        for name in data.columns:
+            parts[name].append(kept[name].lengths)
+            if (unknown_id := data.unknown_id(name)) is not None:
+                unknown[name] += int(np.count_nonzero(values[name] == unknown_id))
+            if (is_learned := data.learned(values, name)) is not None:
+                learned[name] += int(np.count_nonzero(is_learned))
+        seen += len(block[name])
+    if not seen:
+        raise DataError("every example was skipped; run without --bad-records skip to see why")
+    lengths = {name: np.concatenate(each) for name, each in parts.items()}
+
+    def shares(counts: Counter[str]) -> dict[str, float]:
+        return {name: count / max(lengths[name].sum(), 1) for name, count in counts.items()}
+
+    return lengths, shares(unknown), shares(learned), seen > most
 
 
 def _fills(lengths: Lengths, widths: dict[str, int]) -> tuple[dict[str, dict[str, float]], Lengths]:
@@ -141,11 +158,13 @@ def _fills(lengths: Lengths, widths: dict[str, int]) -> tuple[dict[str, dict[str
     return fills, {name: batch[name + SEGMENT_IDS] for name in kept}
 
 
-def _suggestion(args: argparse.Namespace, length: int, documents: bool, longest: int) -> str:
-    words = ["pipeline", "pack", *file_arguments(args), "--tokenizer", args.tokenizer]
+def _pack_command(
+    args: argparse.Namespace, length: int, documents: bool, longest: int
+) -> list[str]:
+    words = ["pipeline", "pack", *file_arguments(args), *tokenizer_arguments(args)]
     words += ["--length", str(length)]
     if documents:
         words += ["--strategy", "concat"]
     elif longest > length:
         words += ["--overlong", "drop"]
-    return shlex.join([*words, "--shuffle"])
+    return [*words, "--shuffle"]

@@ -1,6 +1,7 @@
 """Parses the command line, runs a command, and turns bad input into one line."""
 
 import argparse
+import io
 import os
 import sys
 import warnings
@@ -8,7 +9,9 @@ from collections.abc import Sequence
 
 from pipeline.cli import inspect, pack, snapshots, vocab
 from pipeline.cli.files import with_flags
+from pipeline.cli.reading.pipes import as_files
 from pipeline.cli.terminal import note
+from pipeline.sources.files.paths import Url, is_url
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -17,8 +20,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for module in (pack, inspect, vocab, snapshots):
         module.add_commands(commands)
     args = parser.parse_args(arguments)
+    # A `Url` prints without its password or signature.
+    args.typed_files = [Url(path) if is_url(path) else path for path in getattr(args, "files", ())]
+    if isinstance(sys.stdout, io.TextIOWrapper):  # The terminal's encoding may lack a character.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), as_files(args.typed_files) as args.files:
             warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
             status = args.run(args)
         sys.stdout.flush()

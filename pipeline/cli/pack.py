@@ -14,10 +14,12 @@ from typing import Any
 import numpy as np
 
 from pipeline.cli.files import positive
-from pipeline.cli.inputs import add_input_arguments, tokenized_dataset
+from pipeline.cli.inputs import Tokenized, add_input_arguments, tokenized_input
 from pipeline.cli.lengths import add_length_argument, round_length, row_lengths
-from pipeline.cli.terminal import Progress, listed, note, print_fields, printable
+from pipeline.cli.show import Preview
+from pipeline.cli.terminal import Progress, listed, note, print_fields
 from pipeline.columns.gather import SEGMENT_IDS
+from pipeline.columns.losses import IGNORED, LABELS
 from pipeline.dataset import Dataset
 from pipeline.stages.shape.overlong import OVERLONG
 
@@ -50,37 +52,46 @@ def add_commands(commands: Any) -> None:
         "--show",
         type=positive,
         nargs="?",
-        const=1,
-        default=0,
+        const=0,
         metavar="N",
-        help="print the first batch, or the first N",
+        help="print a screenful of decoded rows, or the first N rows in full",
     )
     add("--output", type=Path, metavar="FOLDER", help="save each batch there as an .npz file")
     parser.set_defaults(run=_run)
 
 
 def _run(args: argparse.Namespace) -> None:
-    examples = tokenized_dataset(args)
-    columns = list(examples.spec)
+    data = tokenized_input(args)
+    columns, preview = data.columns, Preview(data, args.show)
     with _saver(args.output) as save:
-        lengths = row_lengths(args.length or {"": _fitting_length(examples)}, columns)
-        batches = Progress(_recipe(examples, lengths, args), "packing")
-        tokens, slots = Counter[str](), Counter[str]()
+        lengths = row_lengths(args.length or {"": _fitting_length(data)}, columns)
+        batches = Progress(_recipe(data, lengths, args), "packing")
+        tokens, slots, learned, unknown = (Counter[str]() for _ in range(4))
         started, number, rows = perf_counter(), 0, 0
-        for number, batch in enumerate(batches, 1):
-            rows += len(batch[columns[0]])
+        for batch in batches:
+            number, rows = number + 1, rows + len(batch[columns[0]])
             for name in columns:
-                tokens[name] += int(np.count_nonzero(batch[name + SEGMENT_IDS]))
-                slots[name] += batch[name + SEGMENT_IDS].size
-            if number <= args.show:
-                _show(number, batch)
+                is_token = batch[name + SEGMENT_IDS] != 0
+                tokens[name] += int(np.count_nonzero(is_token))
+                slots[name] += is_token.size
+                if (is_learned := data.learned(batch, name)) is not None:
+                    learned[name] += int(np.count_nonzero(is_learned & is_token))
+                if (unknown_id := data.unknown_id(name)) is not None:
+                    unknown[name] += int(np.count_nonzero((batch[name] == unknown_id) & is_token))
+            preview.add(batch)
             save(batch)
     seconds, stats = perf_counter() - started, batches.stats
+    preview.print()
     summary = {
+        "tokenizer": data.tokenizer_summary,
         "examples": f"{stats['examples_read']:,} read",
         "filtered": listed(stats["filtered"]) or "none",
         "truncated": listed(stats.get("truncated_tokens", {})),
         "tokens": listed(tokens) or "none",
+        "learned": listed(learned),
+        "unknown": listed(
+            {name: count / tokens[name] for name, count in (+unknown).items()}, ".2%"
+        ),
         "batches": f"{number:,}, with {rows:,} rows",
         "fill": listed({name: tokens[name] / max(slots[name], 1) for name in slots}, ".2%"),
         "speed": f"{stats.get('bytes_read', 0) / seconds / 1e6:.1f} MB/s, "
@@ -91,33 +102,29 @@ def _run(args: argparse.Namespace) -> None:
     print_fields({name: value for name, value in summary.items() if value})
 
 
-def _fitting_length(examples: Dataset) -> int:
-    longest = max(int(ids.lengths.max()) for block in examples.blocks() for ids in block.values())
+def _fitting_length(data: Tokenized) -> int:
+    blocks = data.examples.blocks()
+    longest = max((int(b[name].lengths.max()) for b in blocks for name in data.columns), default=0)
     length = round_length(longest)
     note(f"Rows of {length:,} fit every example (the longest is {longest:,}); set with --length.")
     return length
 
 
-def _recipe(examples: Dataset, lengths: dict[str, int], args: argparse.Namespace) -> Dataset:
+def _recipe(data: Tokenized, lengths: dict[str, int], args: argparse.Namespace) -> Dataset:
     size = args.batch_size or min(64, max(1, _BATCH_SLOTS // max(lengths.values())))
-    if args.shuffle is not None:
-        examples = examples.shuffle(seed=args.shuffle)
+    examples = data.examples if args.shuffle is None else data.examples.shuffle(seed=args.shuffle)
+    fills = {LABELS: IGNORED} if LABELS in data.aligned else None
+    options = {"overlong": args.overlong, "pad_values": fills}
     if args.strategy == "concat" and len(lengths) > 1:
         raise ValueError("--strategy concat cuts one column; choose it with --columns")
     if args.strategy != "bucket":
-        rows = examples.pack(lengths, strategy=args.strategy, overlong=args.overlong)
+        rows = examples.pack(lengths, strategy=args.strategy, aligned=data.aligned, **options)
         return rows.batch(size)
     if len(set(lengths.values())) > 1:
         raise ValueError("--strategy bucket takes one --length for all the columns")
     (length,) = set(lengths.values())
     bounds = sorted({max(1, round(length * 0.75**step)) for step in range(12)})
-    return examples.bucket(bounds, max_tokens=size * length, overlong=args.overlong)
-
-
-def _show(number: int, batch: Batch) -> None:
-    for name, array in batch.items():
-        print(f"batch {number}, {printable(name)}: {array.dtype} {list(array.shape)}")
-        print(np.array2string(array, max_line_width=100, edgeitems=8, threshold=2000))
+    return examples.bucket(bounds, max_tokens=size * length, **options)
 
 
 @contextmanager

@@ -1,12 +1,12 @@
 """A histogram of lengths and a packed batch, for the terminal and as an image."""
 
-import os
-import sys
 from collections.abc import Mapping
 from itertools import groupby
 from pathlib import Path
 
 import numpy as np
+
+from pipeline.cli.terminal import has_colour, has_unicode
 
 _BAR_CELLS = 48
 _ROW_CELLS = 64
@@ -18,7 +18,7 @@ def histogram_lines(lengths: np.ndarray) -> list[str]:
     """A bar for each doubling of the length."""
     powers = np.frexp(np.maximum(lengths, 1) - 1)[1]
     counts, first = np.bincount(powers), int(powers.min())
-    block = "█" if _unicode() else "#"
+    block = "█" if has_unicode() else "#"
     lines = []
     for power, count in enumerate(counts.tolist()[first:], first):
         bar = block * int(np.ceil(_BAR_CELLS * count / counts.max()))
@@ -30,13 +30,12 @@ def row_lines(segment_ids: np.ndarray) -> list[str]:
     """Each row as a strip in which neighbouring segments differ, and padding is dots."""
     width = segment_ids.shape[1]
     cells = segment_ids[:, ((np.arange(_ROW_CELLS) + 0.5) * width / _ROW_CELLS).astype(int)]
-    coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-    shades = _SHADES if _unicode() else "#=+"
+    shades = _SHADES if has_unicode() else "#=+"
 
     def strip(turn: int, segment: int, size: int) -> str:
         if segment == 0:
             return "." * size
-        if coloured:
+        if has_colour():
             return f"\x1b[38;5;{_COLOURS[turn % len(_COLOURS)]}m{shades[0] * size}\x1b[0m"
         return shades[turn % len(shades)] * size
 
@@ -45,10 +44,6 @@ def row_lines(segment_ids: np.ndarray) -> list[str]:
         "  " + "".join(strip(i, segment, len(list(run))) for i, (segment, run) in row)
         for row in runs
     ]
-
-
-def _unicode() -> bool:
-    return "utf" in (sys.stdout.encoding or "utf-8").lower()
 
 
 def save_image(

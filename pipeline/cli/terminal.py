@@ -1,7 +1,9 @@
 """What the commands print."""
 
+import os
 import sys
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from time import monotonic
 from typing import Any
 
@@ -9,11 +11,31 @@ from pipeline.dataset import Dataset
 from pipeline.sources.base import SeekableSource
 
 _REFRESH_SECONDS = 0.1
+_shown_names: dict[str, str] = {}
+
+
+@contextmanager
+def shown_as(path: str, name: str) -> Iterator[None]:
+    """Has messages call a temporary file by the name that the user knows."""
+    _shown_names[path] = name
+    yield
+    del _shown_names[path]  # After an error it stays, for the message that is yet to be printed.
 
 
 def printable(text: object) -> str:
     """The text on one line, with anything that a terminal would obey spelled out."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+    line = str(text)
+    for path, name in _shown_names.items():
+        line = line.replace(path, name)
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
+
+
+def has_unicode() -> bool:
+    return "utf" in (sys.stdout.encoding or "utf-8").lower()
+
+
+def has_colour() -> bool:
+    return sys.stdout.isatty() and not os.environ.get("NO_COLOR")
 
 
 def note(text: str) -> None:

@@ -1,32 +1,21 @@
 import gzip
 import json
+import os
 import shlex
+from threading import Thread
 
 import numpy as np
 import pytest
 from helpers import write_lines
 
 import pipeline
-from pipeline.cli.main import main
-
-
-@pytest.fixture
-def run(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    write_lines(tmp_path / "a.tsv", ["abc\tde", "f\tghijkl", "mn\to"])
-
-    def run(command):
-        status = main(shlex.split(command))
-        return status, *capsys.readouterr()
-
-    return run
 
 
 def test_pack_works_with_no_options(run):
     status, out, err = run("pack a.tsv")
     assert status == 0
     assert "Rows of 32 fit every example (the longest is 7)" in err
-    for line in ("3 read", "src 9, tgt 12", "src 28.12%, tgt 37.50%", "filtered  none", "MB/s"):
+    for line in ("3 read", "src 9, tgt 12", "src 28.12%, tgt 37.50%", "filtered   none", "MB/s"):
         assert line in out
 
 
@@ -34,7 +23,7 @@ def test_pack_works_with_no_options(run):
 def test_saved_batches_hold_what_the_summary_says(run, tmp_path, strategy):
     command = f"pack a.tsv --length 5 --overlong drop --strategy {strategy} --output out --show"
     status, out, _ = run(command)
-    assert (status, "overlong 1" in out, "batch 1, src_segment_pos: int32" in out) == (
+    assert (status, "overlong 1" in out, "src │ ab.<eos>" in out) == (
         0,
         True,
         True,
@@ -43,7 +32,7 @@ def test_saved_batches_hold_what_the_summary_says(run, tmp_path, strategy):
     texts = [
         pipeline.ByteTokenizer().decode(e["src"][:-1]) for b in batches for e in pipeline.unpack(b)
     ]
-    assert sorted(texts) == ["abc", "mn"]
+    assert sorted(texts) == ["ab.", "m."]
     assert "not an empty folder" in run(command)[2]
 
 
@@ -54,6 +43,11 @@ def test_saved_batches_hold_what_the_summary_says(run, tmp_path, strategy):
         ("a.tsv --length 4 --output out", "a.tsv, line 2: 'tgt' has length 7"),
         ("a.tsv --length other=4", "one for each of src, tgt"),
         ("a.tsv --tokenizer a.tsv", "a.tsv"),
+        ("a.tsv --tokenizer spm.model", "there is no file or folder spm.model"),
+        ("a.tsv --tokenizer ./models/t5", "there is no file or folder"),
+        ("a.tsv --may-omit tools", "need conversations"),
+        ("- -", "only once"),
+        ("-", "standard input: there are no examples"),
         ("bad.txt", "bad.txt, line 2"),
         ("bad.txt", "--encoding"),
         ("bad.txt --no-header", "--header does not apply"),
@@ -103,8 +97,9 @@ def test_advice_on_dtypes_can_be_followed(run, tmp_path):
     records = [{"ids": [1, 2], "n": 1}] * 300 + [{"ids": [3], "n": None}]
     write_lines(tmp_path / "a.jsonl", map(json.dumps, records))
     assert "Pass --dtypes n=object to" in run("pack a.jsonl --dtypes n=int8")[2]
-    assert "ids: uint8" in run("pack a.jsonl --dtypes n=object,ids=uint8 --show")[1]
-    assert "a.jsonl --dtypes n=object --tok" in run("inspect a.jsonl --dtypes n=object")[1]
+    assert run("pack a.jsonl --dtypes n=object,ids=uint8 --output out")[0] == 0
+    assert np.load("out/batch-00000000.npz")["ids"].dtype == np.uint8
+    assert "a.jsonl --dtypes n=object --length" in run("inspect a.jsonl --dtypes n=object")[1]
 
 
 def test_columns_that_are_not_used_cannot_fail(run, tmp_path):
@@ -120,12 +115,10 @@ def test_inspect_measures_the_examples_that_it_counts(run, tmp_path):
     assert "A random sample of 2 examples" in out and " 8 tokens" in out
 
 
-@pytest.mark.filterwarnings("default")
-def test_inspect_says_when_its_sample_is_not_random(run, tmp_path):
-    (tmp_path / "a.gz").write_bytes(gzip.compress(b"a\n" * 190_000))
-    _, out, err = run("inspect a.gz --max-examples 5")
-    assert out.startswith("A sample of 5 ") and "nearby examples only" in err
-    assert run("inspect a.gz")[2] == ""
+def test_inspect_samples_all_of_a_compressed_file(run, tmp_path):
+    (tmp_path / "a.gz").write_bytes(gzip.compress(b"a\n" * 150_000 + b"abcdefg\n" * 50_000))
+    out = run("inspect a.gz --max-examples 200")[1]
+    assert out.startswith("A random sample of 200 ") and "max 8" in out
 
 
 def test_inspect_reports_and_its_suggestion_runs(run):
@@ -152,3 +145,41 @@ def test_raw_text_to_batches_in_two_commands(run, testdata, kind):
     assert tokenizer.decode(tokenizer.encode("Grüße 日本")) == "Grüße 日本"
     assert run(f"pack {sample} --tokenizer spm.model")[0] == 0
     assert "exists" in run(f"vocab {sample}")[2]
+
+
+def test_vocab_takes_symbols_and_coverage(run, testdata):
+    command = f"vocab {shlex.quote(str(testdata / 'sample.tsv'))} --size 500"
+    _, out, _ = run(f"{command} --symbols '<2de>,<2fr>' --character-coverage 1 --output all.model")
+    assert "<2de> 4, <2fr> 5" in out
+    assert run(f"{command} --character-coverage 0.98 --output most.model")[0] == 0
+    every, most = map(pipeline.SentencePieceTokenizer, ("all.model", "most.model"))
+    assert every.encode("<2fr> Danke").tolist().count(5) == 1
+    assert len(every.encode("ß")) < len(most.encode("ß"))
+    assert "cannot be empty or have a space" in run(f"{command} --symbols 'a b'")[2]
+
+
+def test_inspect_suggests_another_vocabulary_if_much_is_unknown(run, tmp_path):
+    write_lines(tmp_path / "a.txt", [f"{n} schöne Grüße" for n in range(20)])
+    out = run("inspect a.txt --tokenizer ascii")[1]
+    assert "does not suit" in out and "pipeline pack" not in out
+    assert "unknown" in run("pack a.txt --tokenizer ascii")[1]
+    assert run(out.split("Suggested: pipeline ")[1])[0] == 0
+    assert "Suggested: pipeline pack" in run("inspect a.txt --tokenizer spm.model")[1]
+
+
+@pytest.mark.parametrize("command", ["pack", "inspect", "vocab", "snapshot build -o cache"])
+def test_every_command_reads_standard_input(run, testdata, command):
+    status, _, err = run(f"{command} -", (testdata / "sample.tsv").read_bytes())
+    assert status == 0 and "Reading standard input as tsv" in err
+    err = run(f"{command} - --format jsonl".replace("vocab", "vocab --output b"), b'{"a": "b"}\n{')[
+        2
+    ]
+    assert "standard input, line 2" in err
+
+
+def test_a_named_pipe_is_read_once(run, tmp_path):
+    os.mkfifo("pipe.tsv")
+    writer = Thread(target=(tmp_path / "pipe.tsv").write_text, args=["One.\tEins.\n"], daemon=True)
+    writer.start()
+    assert "src 5, tgt 6" in run("pack pipe.tsv")[1]
+    writer.join()
