@@ -167,7 +167,7 @@ def test_a_bad_video_is_named_and_nothing_is_written(tmp_path, video, cause):
 
 
 def test_the_example_runs(tmp_path, monkeypatch, capsys):
-    script = Path(__file__).parents[2] / "examples/bouncing_shapes.py"
+    script = Path(__file__).parents[3] / "examples/bouncing_shapes.py"
     monkeypatch.setattr(sys, "argv", [str(script), str(tmp_path), "--videos", "12"])
     runpy.run_path(str(script), run_name="__main__")
     assert "inputs: uint8 (8, 4, 64, 64, 3)" in capsys.readouterr().out
