@@ -11,13 +11,21 @@ from pipeline.planner.sharding import place_shard, with_strategy
 from pipeline.planner.shuffling import with_known_chunks, with_reshuffle, with_whole_pass
 from pipeline.planner.splitting import with_fixed_members
 from pipeline.planner.turns import share_of
-from pipeline.planner.walking import Later, rewritten
+from pipeline.planner.walking import Later, rewritten, stores
+from pipeline.sources.base import SequentialSource
 from pipeline.stages.order.cut import Cut
 from pipeline.stages.shard.base import Shard
 
 # Saved state is a place in one order of the rows, so a run keeps the order that it began with.
 # Order 1 is that of release 0.3.0 and earlier.
 LATEST_ORDER = 2
+
+
+def _seeking(stage: Stage, later: Later) -> Stage:
+    """Reads remote files as local ones are read, unless that would orphan a snapshot of them."""
+    if isinstance(stage, SequentialSource) and not any(map(stores, later)):
+        return stage.seekable
+    return stage
 
 
 def plan(
@@ -49,6 +57,6 @@ def plan(
         stage = with_whole_pass(stage) if is_latest else stage
         return with_known_chunks(stage, later, workers) if workers else stage
 
-    stage = rewritten(recipe, with_fixed_members) if is_latest else recipe
+    stage = rewritten(rewritten(recipe, _seeking), with_fixed_members) if is_latest else recipe
     stage = rewritten(rewritten(stage, placed), prepared)
     return stage if worker is None else share_of(stage, *worker)

@@ -153,6 +153,11 @@ class SequentialSource(Source):
     def describe(self) -> Facts:
         return super().describe()._replace(streams=True)
 
+    @property
+    def seekable(self) -> Source:
+        """A seekable source of the same examples if there is one, and otherwise this source."""
+        return self
+
     @abstractmethod
     def stream(self, request: Request, chunk: int) -> Generator[Parser, None, None]:
         """The chunk's pieces, cut at places that depend on the data alone.

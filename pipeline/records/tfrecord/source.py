@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -30,6 +30,7 @@ from pipeline.records.tfrecord.framing import (
 from pipeline.records.tfrecord.index import ChunkIndex
 from pipeline.sources.base import INTERLEAVED_STREAMS, Parser, Piece, SequentialSource, Source
 from pipeline.sources.files.chunked import ChunkedFiles
+from pipeline.sources.files.file import read_starts
 from pipeline.sources.files.finding import File, Files, is_url
 from pipeline.sources.files.paths import compression_of
 from pipeline.sources.files.streams import MAX_RECORD_BYTES, open_bytes
@@ -48,18 +49,19 @@ def read_records(
 ) -> Source:
     """With no `compression`, each file's first bytes tell it."""
     one_of("compression", compression, (None, "none", "gzip", "zlib", "bz2", "xz", "zstd"))
-    large = sum(files.identity()) > _MAX_INDEXED_BYTES and len(files) >= INTERLEAVED_STREAMS
-    if large or any(is_url(file.path) or _compression(file, compression) for file in files):
-        return StreamedRecords(files, max_record_bytes, skip_bad, compression)
-    return SeekableRecords(files, max_record_bytes, skip_bad)
+    streamed = StreamedRecords(files, max_record_bytes, skip_bad, compression)
+    # For remote files the planner chooses, since saved state and snapshots may need the streams.
+    return streamed if any(is_url(file.path) for file in files) else streamed.seekable
 
 
-def _compression(file: File, given: str | None) -> str | None:
+def _compressions(files: Sequence[File], given: str | None) -> list[str | None]:
     if given:
-        return None if given == "none" else given
+        return [None if given == "none" else given] * len(files)
+    return list(map(_compression, files, read_starts(files, HEADER_BYTES)))
+
+
+def _compression(file: File, head: bytes) -> str | None:
     # Shards' names seldom say, but only a plain file starts with a length and its CRC.
-    with file.open() as stream:
-        head = stream.read(HEADER_BYTES)
     if len(head) < 2 or is_header(head):
         return None
     if head.startswith(b"\x1f\x8b"):
@@ -166,13 +168,21 @@ class StreamedRecords(_Records, SequentialSource):
     def num_chunks(self) -> int:
         return len(self.files)
 
+    @cached_property
+    def seekable(self) -> Source:
+        files = self.files
+        large = sum(files.identity()) > _MAX_INDEXED_BYTES and len(files) >= INTERLEAVED_STREAMS
+        if large or any(_compressions(files, self.compression)):
+            return self
+        return SeekableRecords(files, self.max_record_bytes, self.skip_bad)
+
     def stream(self, request: Request, chunk: int) -> Generator[Parser, None, None]:
         def piece(run: Run) -> Piece:
             keys = make_keys(chunk, run.offset + run.borders[:-1])
             return self._checked(run.data, run.borders, keys)
 
         file = self.files[chunk]
-        with open_bytes(file, _compression(file, self.compression)) as stream:
+        with open_bytes(file, _compressions([file], self.compression)[0]) as stream:
             try:
                 for run in read_runs(stream, 0, _STREAM_PIECE_BYTES, self.max_record_bytes):
                     yield partial(piece, run)

@@ -9,7 +9,7 @@ from itertools import islice
 
 from xxhash import xxh3_64_hexdigest
 
-from pipeline.sources.files.finding import File, is_url
+from pipeline.sources.files.finding import File, files_at, is_url
 
 _FINE_TICK_SECONDS, _COARSE_TICK_SECONDS = 0.02, 2.0
 _MOST_MATCHES = 10_000
@@ -45,7 +45,9 @@ def _stamp(file: File) -> str:
 
 def first_changed(files: Iterable[File]) -> str | None:
     """The path of a file that is no longer as it was listed."""
-    return next((file.path for file in files if stamp_of(file.path) != _stamp(file)), None)
+    files = list(files)
+    now = files_at([file.path for file in files])  # One listing serves many remote files.
+    return next((file.path for file in files if now.get(file.path) != file), None)
 
 
 def _matches(pattern: str) -> list[str]:

@@ -137,7 +137,9 @@ def test_other_readers(tmp_path, site):
     lines = texts(read_text(write(tmp_path / "a.txt", 500)))
     parquet.write_table(arrow.table({"text": lines}), tmp_path / "a.parquet", row_group_size=50)
     (tmp_path / "a.tsv").write_text("\n".join(["text", *lines]))
+    pipeline.write_tfrecord(read_text(tmp_path / "a.txt"), tmp_path / "a.rec")
     for name, read in {
+        "a.rec": pipeline.read_tfrecord,
         "a.parquet": pipeline.read_parquet,
         "a.tsv": lambda path: pipeline.read_tsv(path, header=True),
         "a.txt": lambda path: pipeline.read_parallel({"other": path, "text": path}),
