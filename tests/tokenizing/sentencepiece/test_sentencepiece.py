@@ -232,6 +232,13 @@ def test_a_large_models_tables_are_built_while_it_loads(train, testdata, sample_
         SentencePieceTokenizer(testdata / "sample.tsv")
 
 
+def test_a_long_list_for_the_library(testdata, sample_texts, monkeypatch):
+    monkeypatch.setenv("PIPELINE_THREADS", "2")
+    ours, library = both((testdata / "sample.spm.model").read_bytes())
+    texts = sample_texts * 25
+    assert ours.encode_batch(texts).tolist() == library.encode(texts)
+
+
 def test_bytes_must_be_utf8_in_a_list_for_the_library(testdata):
     with pytest.raises(DataError, match="not valid Unicode"):
         SentencePieceTokenizer(testdata / "sample.spm.model").encode_batch(["a", b"\xff"])
