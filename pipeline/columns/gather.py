@@ -16,6 +16,8 @@ from pipeline.columns.values import as_sequences, collected, element_type, objec
 SEGMENT_IDS, SEGMENT_POS = "_segment_ids", "_segment_pos"
 EXAMPLE_MASK = "example_mask"  # True where a per-example column holds an example, not padding.
 
+_LONG_SEQUENCE = 512  # From this mean length, copying positions is quicker than summing them.
+
 
 class Placement:
     """Where sequences land when row r, `widths[r]` wide, takes the next `counts[r]` of them.
@@ -54,13 +56,16 @@ class Placement:
         return np.repeat(runs, run_lengths)
 
     def segments(self) -> tuple[np.ndarray, np.ndarray]:
-        """The int32 segment ids and positions.
-
-        Both are running sums of their own changes. Unlike `np.repeat`, those release the GIL,
-        unless they are made in place.
-        """
+        """The int32 segment ids and positions."""
         numbers = np.arange(1, len(self.lengths) + 1) - np.repeat(self._first[:-1], self.counts)
         starts, lengths = self.starts, self.lengths
+        if self.size >= _LONG_SEQUENCE * len(lengths):
+            positions = np.zeros(self.size, np.int32)
+            counting = np.arange(lengths.max(initial=0), dtype=np.int32)
+            copy_spans(counting, np.zeros_like(starts), positions, starts, lengths)
+            return self.spread(numbers.astype(np.int32)), positions
+        # Both are running sums of their own changes. Unlike `np.repeat`, those release the GIL,
+        # unless they are made in place.
         if not lengths.all():
             starts, lengths, numbers = (each[lengths > 0] for each in (starts, lengths, numbers))
         ends = starts + lengths

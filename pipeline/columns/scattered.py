@@ -44,7 +44,8 @@ class Store(Protocol):
     def read(self, starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """A C-contiguous array that holds these spans, and where each starts in it.
 
-        The array may hold other values too, and the caller never changes it. Any thread may call.
+        The array may hold other values too, and may have a narrower dtype that converts exactly.
+        The caller never changes it. Any thread may call this.
         """
 
 
@@ -59,7 +60,7 @@ class ArrayStore:
 
 @dataclass(frozen=True)
 class _Converted:
-    """Another store's values in a wider dtype."""
+    """Another store, whose values are converted to a wider dtype as they are copied."""
 
     store: Store
     dtype: np.dtype
@@ -73,8 +74,7 @@ class _Converted:
         return self.store.location
 
     def read(self, starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        values, starts = Scattered([self.store], starts, lengths).collect()
-        return values.astype(self.dtype), starts
+        return self.store.read(starts, lengths)
 
 
 @dataclass(eq=False)
@@ -130,9 +130,10 @@ class Scattered:
     def __len__(self) -> int:
         return len(self.lengths)
 
-    def __getitem__(self, index: Any) -> Scattered:
-        sizes = None if self.object_bytes is None else self.object_bytes[index]
-        return Scattered(self.stores, self.addresses[index], self.lengths[index], self.kind, sizes)
+    def __getitem__(self, index: np.ndarray | slice) -> Scattered:
+        addresses, lengths = _at(self.addresses, index), _at(self.lengths, index)
+        sizes = None if self.object_bytes is None else _at(self.object_bytes, index)
+        return Scattered(self.stores, addresses, lengths, self.kind, sizes)
 
     def cut(self, skipped: np.ndarray, lengths: np.ndarray) -> Scattered:
         """From each row, `lengths` values after the first `skipped`."""
@@ -195,9 +196,9 @@ class Scattered:
         """Reads each row into `target`, at its place in `target_starts`."""
 
         def copy(store: Store, rows: np.ndarray | slice) -> None:
-            lengths = self.lengths[rows]
-            values, starts = store.read(self.addresses[rows] & _START_MASK, lengths)
-            copy_spans(values, starts, target, target_starts[rows], lengths)
+            lengths = _at(self.lengths, rows)
+            values, starts = store.read(_at(self.addresses, rows) & _START_MASK, lengths)
+            copy_spans(values, starts, target, _at(target_starts, rows), lengths)
 
         stores, rows = self._rows_by_store()
         if sum(store.location == "remote" for store in stores) < 2:
@@ -223,6 +224,10 @@ class Scattered:
         # gathers part of a shuffled window. Those then seldom wait for the same store.
         used, firsts = used[np.argsort(order[borders[used]])].tolist(), borders.tolist()
         return [self.stores[n] for n in used], [order[firsts[n] : firsts[n + 1]] for n in used]
+
+
+def _at(vector: np.ndarray, index: np.ndarray | slice) -> np.ndarray:
+    return vector[index] if isinstance(index, slice) else vector.take(index)  # `take` is quicker.
 
 
 def is_deferred(column: object) -> bool:

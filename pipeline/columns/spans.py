@@ -1,5 +1,7 @@
 """Index arithmetic on spans, and the one routine that copies them."""
 
+from typing import Any
+
 import numpy as np
 
 # What copying by size costs a call and a span, measured in values copied by an index each.
@@ -53,17 +55,22 @@ def copy_spans(
     target_starts: np.ndarray,
     lengths: np.ndarray,
 ) -> None:
-    """Copies spans along the first axis, between C-contiguous arrays of one dtype."""
+    """Copies spans along the first axis, between C-contiguous arrays."""
     total = int(lengths.sum())
     if total == 0 or source.size == 0:
         return
-    step = source.nbytes // len(source)
+    step = target.nbytes // len(target)
     if are_end_to_end(source_starts, lengths) and are_end_to_end(target_starts, lengths):
         target[target_starts[0] :][:total] = source[source_starts[0] :][:total]
     elif total * step >= _LONG_SPAN * len(lengths) or len(lengths) <= 16:
-        spans = zip(source_starts.tolist(), target_starts.tolist(), lengths.tolist(), strict=True)
-        for start, to, length in spans:
-            target[to : to + length] = source[start : start + length]
+        _copy_one_by_one(source, source_starts, target, target_starts, lengths, step)
+    elif source.dtype != target.dtype:  # The ways below move raw bytes.
+        picked, starts = (
+            np.empty((total, *source.shape[1:]), source.dtype),
+            offsets_of(lengths)[:-1],
+        )
+        copy_spans(source, source_starts, picked, starts, lengths)
+        copy_spans(picked.astype(target.dtype), starts, target, target_starts, lengths)
     elif total == lengths.max() * len(lengths) and not source.dtype.hasobject:  # All of one size.
         items, slots = (_windows(array, int(lengths[0]), step) for array in (source, target))
         slots[target_starts] = items[source_starts]
@@ -72,6 +79,23 @@ def copy_spans(
         target[indices + np.repeat(target_starts - source_starts, lengths)] = source[indices]
     else:
         _copy_by_size(source, source_starts, target, target_starts, lengths, step)
+
+
+def _copy_one_by_one(
+    source: Any,
+    source_starts: np.ndarray,
+    target: Any,
+    target_starts: np.ndarray,
+    lengths: np.ndarray,
+    step: int,
+) -> None:
+    spans = np.array([source_starts, source_starts + lengths, target_starts, target_starts + lengths])
+    if source.dtype == target.dtype and not source.dtype.hasobject:
+        # NumPy would hand over the GIL for each span, which takes longer than to copy it.
+        source, target = (array.reshape(-1).view(np.uint8).data for array in (source, target))
+        spans = spans * step
+    for start, stop, to, end in spans.T.tolist():
+        target[to:end] = source[start:stop]
 
 
 def _copy_by_size(

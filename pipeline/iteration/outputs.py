@@ -9,6 +9,7 @@ from pipeline.engine.block import BLOCK_BYTES, START, Block, Position, split_blo
 from pipeline.engine.stage import Request, Stage
 
 _GATHER_BYTES = 6 * BLOCK_BYTES  # Smaller pieces lose time handing the GIL to and fro.
+_GATHER_ROWS = 32_768
 _READY_BYTES, _READY_BLOCKS = 32 << 20, 256
 
 
@@ -26,7 +27,7 @@ def gathered_blocks(
 
     def planned() -> Generator[Block, None, None]:
         with closing(stage.open(request, position)) as blocks:
-            yield from split_blocks(blocks, _GATHER_BYTES)
+            yield from split_blocks(blocks, _GATHER_BYTES, _GATHER_ROWS)
 
     def share(block: Block) -> float:
         if ahead.outputs:

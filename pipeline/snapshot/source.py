@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import pairwise
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -27,17 +27,18 @@ from pipeline.snapshot.store.store import Store
 from pipeline.sources.base import Source
 
 _GROUP_BYTES = 4 * BLOCK_BYTES  # This is part of the order of a shuffle.
+# Planning and gathering both pay a price for each store, so several groups share theirs.
+_GROUPS_AT_ONCE = 4
 
 
-class _Group(NamedTuple):
-    """Some blocks of a section, whose rows make one step."""
+class _Groups(NamedTuple):
+    """Some consecutive groups of blocks, which are decoded together. Each group makes one step."""
 
     section: Section
     reader: BlockReader
-    number: int
-    blocks: np.ndarray
-    first_row: int  # How many rows the pass delivers before these.
-    rows: int
+    first: int  # The number of the first group in its section.
+    blocks: list[np.ndarray]
+    borders: list[int]  # How many rows the pass delivers before each group, and after the last.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -123,28 +124,34 @@ class Stored(Source):
         if notes_section or request.shuffle_seed is not None:
             place = place.checked(index.borders_digest)
 
-        def read(group: _Group) -> tuple[_Group, list[Table]]:
-            tables: list[Table] = [*_tables(index, group.reader, group.blocks, as_source)]
-            for table in tables:
+        def read(groups: _Groups) -> tuple[_Groups, list[Table]]:
+            decoded = [*_tables(index, groups.reader, np.concatenate(groups.blocks), as_source)]
+            for table in decoded:
                 table.keys[:, SALT] = request.epoch
-            if as_stored:
-                return group, tables
-            whole, entries = join_tables(tables), group.section.blocks.entries[group.blocks]
-            chosen = whole.take(chosen_rows(index, entries, group.section.request, group.number))
-            return group, [chosen.compacted() if 4 * len(chosen) <= len(whole) else chosen]
+            tables, start = list[Table](), 0
+            for number, blocks in enumerate(groups.blocks, groups.first):
+                entries = groups.section.blocks.entries[blocks]
+                own = _rows_of(decoded, start, start := start + int(entries["rows"].sum()))
+                if as_stored:
+                    tables += own
+                    continue
+                whole = join_tables(own)
+                chosen = whole.take(chosen_rows(index, entries, groups.section.request, number))
+                tables.append(chosen.compacted() if 4 * len(chosen) <= len(whole) else chosen)
+            return groups, tables
 
         yield Step(EMPTY, place)
-        for group, tables in request.workers.map(
+        for groups, tables in request.workers.map(
             read,
             self._groups(index, request, place),
             "snapshot",
             threads=self.options.threads,
-            share=buffered(self.options.buffer_size, lambda group: group.rows),
+            share=buffered(self.options.buffer_size, lambda g: g.borders[-1] - g.borders[0]),
         ):
             if notes_section:
-                order = index.borders_digest, group.section.number, group.section.first_row
+                order = index.borders_digest, groups.section.number, groups.section.first_row
                 place = place._replace(order=order)
-            skip = place.row - group.first_row
+            skip = place.row - groups.borders[0]
             for table in tables:
                 due = self._counts(request, place.row, len(table)) if as_source else {}
                 if skip:  # The counts went with the rows that are skipped.
@@ -155,9 +162,11 @@ class Stored(Source):
             are_given = as_source and (self.length or request.chunks is not None)
             yield Step(EMPTY, place._replace(ended=True), {} if are_given else self.manifest.counts)
 
-    def _groups(self, index: Index, request: Request, place: Place) -> Iterator[_Group]:
+    def _groups(self, index: Index, request: Request, place: Place) -> Iterator[_Groups]:
         """The groups of a pass, from the one that holds `place`."""
         size = max(1, _GROUP_BYTES * self.manifest.num_blocks // max(1, self.manifest.value_bytes))
+        # In format 1, decoding a group means holding its values.
+        at_once = 1 if self.manifest.version == 1 or self.options.buffer_size else _GROUPS_AT_ONCE
         for section in sections_of(index, request, place, self.chunk_order):
             rows, reader = (
                 section.rows,
@@ -168,10 +177,11 @@ class Stored(Source):
             order = order[rows[order] > 0]
             ends = section.first_row + offsets_of(rows[order])
             borders = ends[np.r_[0 : len(order) : size, len(order)]].tolist()
-            for number, (first_row, end) in enumerate(pairwise(borders)):
-                if end > place.row:
-                    blocks = order[number * size :][:size]
-                    yield _Group(section, reader, number, blocks, first_row, end - first_row)
+            first = bisect_right(borders, place.row, lo=1) - 1
+            for number in range(first, len(borders) - 1, at_once):
+                own = borders[number : number + at_once + 1]
+                blocks = [order[n * size :][:size] for n in range(number, number + len(own) - 1)]
+                yield _Groups(section, reader, number, blocks, own)
 
     def _counts(self, request: Request, first: int, rows: int) -> Counts:
         """The part of the stored counts that goes with some rows. The parts add up exactly."""
@@ -215,3 +225,13 @@ def _tables(
     for rows, columns in reader.decode(blocks):
         yield Columns(columns, keys[done : done + rows])
         done += rows
+
+
+def _rows_of(tables: list[Columns], start: int, stop: int) -> list[Table]:
+    """The pieces of the tables that hold these rows, which are counted through all of them."""
+    pieces: list[Table] = []
+    for table in tables:
+        if start < len(table) and stop > 0:
+            pieces.append(table.take(slice(max(start, 0), stop)))
+        start, stop = start - len(table), stop - len(table)
+    return pieces

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import pkgutil
 import shutil
 import threading
 from itertools import islice
@@ -255,9 +256,7 @@ def test_shards_keep_to_their_size(cache, ids):
     ],
 )
 def test_threads_and_buffers_are_as_asked(cache, monkeypatch, side, target):
-    from pipeline.snapshot.format import blocks
-
-    real = getattr(blocks, target.rpartition(".")[2])
+    real = pkgutil.resolve_name(target)
 
     def work_for_one_output(rows, size, least_calls):
         """The calls made, and the threads that made them, with the consumer at its first output."""

@@ -69,16 +69,27 @@ def encode_narrow(integers: np.ndarray) -> tuple[int, int, memoryview]:
 
 
 def decode_narrow(dtype: np.dtype, base: int, width: int, pieces: list[Any]) -> np.ndarray:
+    """The pieces' integers, in `dtype` or in a narrower one that converts to it exactly."""
     wide = np.min_scalar_type(256**width - 1).newbyteorder("<")
     data = b"".join([*pieces, bytes(wide.itemsize - width)])
     count = (len(data) - wide.itemsize) // width + 1
     numbers = np.ndarray(count, wide, data, strides=(width,))
     if width < wide.itemsize:  # Each number was read with the start of the next.
         numbers = numbers & wide.type(256**width - 1)
-    values = numbers.astype(dtype)
-    if base:
-        values += dtype.type(base)
-    return values
+    return _with_base(numbers, base, dtype)
+
+
+def decode_planes(dtype: np.dtype, base: int, width: int, pieces: list[Any]) -> np.ndarray:
+    """As `decode_narrow`, for pieces that each hold their planes end to end."""
+    sized = [(piece, len(piece) // width) for piece in pieces]
+    joined = b"".join([piece[k * n : (k + 1) * n] for k in range(width) for piece, n in sized])
+    return _with_base(
+        _whole_numbers(np.frombuffer(joined, np.uint8).reshape(width, -1)), base, dtype
+    )
+
+
+def _with_base(differences: np.ndarray, base: int, dtype: np.dtype) -> np.ndarray:
+    return differences.astype(dtype) + dtype.type(base) if base else differences
 
 
 def decode_array(dtype: np.dtype, vector: Vector) -> np.ndarray:

@@ -1,5 +1,6 @@
 """The compressors. Each call takes many small items, since every call may hand over the GIL."""
 
+import threading
 import zlib
 from collections.abc import Sequence
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 COMPRESSIONS = ("zstd", "gzip", "snappy", "none")
 _TENSORFLOW_SPELLINGS = {"": "none", "auto": "zstd"}
 OWN_TABLE_BYTES = 4096  # A shorter section gains too little from a Huffman table of its own.
+
+_of_this_thread = threading.local()  # A context takes as long to make as a unit to decompress.
 
 
 def compression_named(name: str | None) -> str:
@@ -62,7 +65,8 @@ def decompress(compression: str, items: list[Any]) -> list[memoryview]:
     if compression == "zstd" and items:
         import zstandard
 
-        context = zstandard.ZstdDecompressor()
+        if (context := getattr(_of_this_thread, "decompressor", None)) is None:
+            context = _of_this_thread.decompressor = zstandard.ZstdDecompressor()
         if "multi_decompress_to_buffer" in zstandard.backend_features:
             results = context.multi_decompress_to_buffer(items)
         else:

@@ -12,11 +12,11 @@ from xxhash import xxh3_64_hexdigest
 
 from pipeline.columns.spans import offsets_of
 from pipeline.columns.values import LazyColumn
-from pipeline.snapshot.format.blocks import decode_records
 from pipeline.snapshot.format.compression import decompress
 from pipeline.snapshot.format.directory import DirectoryReader
 from pipeline.snapshot.format.manifest import Manifest
 from pipeline.snapshot.format.pages import CHUNK_ROWS, TABLE_ENTRY, check_shard_names
+from pipeline.snapshot.format.records import decode_records
 from pipeline.snapshot.format.shards import ShardFiles
 from pipeline.snapshot.format.units import UnitSource
 from pipeline.snapshot.store.folders import Folder, RemoteFolder

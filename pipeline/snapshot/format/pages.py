@@ -53,7 +53,7 @@ class NewPage:
         return len(self._records) >= PAGE_BLOCKS
 
     def add(self, rows: int, record: bytes, shard: str, offset: int) -> None:
-        """Adds a block whose values lie at `offset` in `shard`."""
+        """Adds a block whose units are placed from `offset` in `shard`."""
         number = self._shards.setdefault(shard, len(self._shards))
         self._entries.append((rows, len(record), xxh3_64_intdigest(record), number, offset))
         self._records.append(record)

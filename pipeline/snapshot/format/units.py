@@ -5,14 +5,14 @@ from __future__ import annotations
 import threading
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import chain, groupby, pairwise
+from itertools import chain, groupby, pairwise, product
 from math import prod
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 import msgpack
 import numpy as np
-from xxhash import xxh3_64_digest, xxh32_intdigest
+from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
 from pipeline.columns.scattered import Location
 from pipeline.columns.spans import are_end_to_end, merged_spans, offsets_of, span_indices
@@ -20,6 +20,7 @@ from pipeline.snapshot.format.arrays import (
     Vector,
     decode_array,
     decode_narrow,
+    decode_planes,
     encode_array,
     encode_narrow,
     is_narrowed,
@@ -35,17 +36,18 @@ TOKEN_BYTES = 4  # What an integer counts as, whatever its dtype.
 _CHECKSUM_BYTES = 8
 _CROWDED_UNIT_ROWS = 64  # With this many rows in a unit, every rank needs nearly every unit.
 _OBJECT_BYTES = 256
+_PIECE_BYTES = 2 << 20
+# A mixture of hundreds of snapshots cannot keep the values of all their windows.
 _KEPT_BYTES = Allowance(256 << 20)
 
 
-class UnitList(NamedTuple):
-    """What the index says of one column's units in one block."""
+class BlockUnits(NamedTuple):
+    """One column's units in one block."""
 
-    base: int
-    width: int  # How many bytes an integer takes. For other values it is 1.
-    in_planes: bool  # Otherwise each integer's bytes lie together.
-    offset: int  # Where the first unit starts among the block's values.
-    packed: bytes  # The salt, the counts and the sizes. A plan has no need to unpack them.
+    encoding: tuple[int, int, bool]  # The base, the width, and whether integers are in planes.
+    listed: bytes  # The salt, the counts and the sizes. A plan has no need to unpack them.
+    pieces: list[bytes]  # Each unit, and then its checksum.
+    size: int
 
 
 def unit_borders(
@@ -65,17 +67,15 @@ def unit_borders(
     return np.union1d(starts[np.diff(starts // stretch, prepend=-1) != 0], block_borders)
 
 
-def add_units(
+def encode_units(
     flat: np.ndarray,
     borders: np.ndarray,
     block_borders: np.ndarray,
-    stored: list[bytes],
     compression: str,
     *,
     token_ids: bool,
-) -> list[UnitList]:
-    """Appends each block's units to its entry in `stored`, and describes them."""
-    counts, described = np.diff(borders).tolist(), []
+) -> list[BlockUnits]:
+    counts, blocks = np.diff(borders).tolist(), []
     # Planes compress better only if each has its own Huffman table, and they decode more slowly.
     if in_planes := not is_narrowed(flat.dtype) or len(flat) >= OWN_TABLE_BYTES * len(counts):
         vector = encode_array(flat, borders)
@@ -85,15 +85,15 @@ def add_units(
         base, width, data = encode_narrow(flat)
         contents = [(data[start:stop],) for start, stop in pairwise((borders * width).tolist())]
     units = compress(compression, contents, token_ids=token_ids)
-    for block, (first, end) in enumerate(pairwise(borders.searchsorted(block_borders).tolist())):
-        own = units[first:end]
+    for first, end in pairwise(borders.searchsorted(block_borders).tolist()):
+        own, sizes = units[first:end], list(map(len, units[first:end]))
         # The salt ties each checksum to its place, so that a sound unit from elsewhere fails too.
-        salt = xxh32_intdigest(b"".join(own))
-        packed = msgpack.packb([salt, counts[first:end], list(map(len, own))])
-        described.append(UnitList(base, width, in_planes, len(stored[block]), packed))
-        checksums = (xxh3_64_digest(unit, salt + number) for number, unit in enumerate(own))
-        stored[block] += b"".join(chain.from_iterable(zip(own, checksums, strict=True)))
-    return described
+        salt = xxh3_64_intdigest(own[0]) % 2**32 if own else 0
+        checksums = map(xxh3_64_digest, own, range(salt, salt + len(own)))
+        pieces = list(chain.from_iterable(zip(own, checksums, strict=True)))
+        listed, size = msgpack.packb([salt, counts[first:end], sizes]), sum(map(len, pieces))
+        blocks.append(BlockUnits((base, width, in_planes), listed, pieces, size))
+    return blocks
 
 
 class UnitSource(NamedTuple):
@@ -116,6 +116,13 @@ class _Units(NamedTuple):
     seeds: np.ndarray
 
 
+class _Piece:
+    """Some consecutive units, which one thread decodes."""
+
+    def __init__(self, units: np.ndarray) -> None:
+        self.units, self.lock, self.is_done = units, threading.Lock(), False
+
+
 class UnitStore:
     """A `Store` of one column's values in some blocks. It reads the units that hold what is asked.
 
@@ -126,14 +133,15 @@ class UnitStore:
     def __init__(
         self,
         source: UnitSource,
-        lists: Sequence[Sequence[Any]],
+        described: Sequence[Sequence[Any]],
         dtype: np.dtype,
         shape: tuple[int, ...],
         rows: int,
     ) -> None:
         self._source, self._rows, self.dtype, self.shape = source, rows, dtype, shape
-        self._lists = lists
+        self._described = described  # What each block's record says of the column's values.
         self._kept: np.ndarray | None = None
+        self._filling: tuple[np.ndarray, list[_Piece]] | None = None
         self._lock = threading.Lock()
 
     @property
@@ -161,14 +169,29 @@ class UnitStore:
         if not (crowded or self._source.all_wanted):
             return None
         with self._lock:
-            if self._kept is None and (crowded or self._take_room()):
-                self._kept = self._decoded(np.arange(count))
-        return self._kept
+            if self._filling is None and (crowded or _KEPT_BYTES.grant(self, self._size)):
+                # The network's latency is paid once for each piece, so there one piece is best.
+                pieces = 1 if self.location == "remote" else -(-self._size // _PIECE_BYTES)
+                parts = np.array_split(np.arange(count), min(pieces, count))
+                self._filling = np.empty(self.shape, self.dtype), [_Piece(part) for part in parts]
+        if self._filling is None:
+            return None
+        values, pieces_left = self._filling
+        # Threads that need the same store share the work, and then wait for each other's pieces.
+        for wait, piece in product((False, True), pieces_left):
+            if piece.lock.acquire(wait):
+                try:
+                    if not piece.is_done:
+                        start, stop = self._units.borders[[piece.units[0], piece.units[-1] + 1]]
+                        values[start:stop], piece.is_done = self._decoded(piece.units), True
+                finally:
+                    piece.lock.release()
+        self._kept = values
+        return values
 
-    def _take_room(self) -> bool:
-        """A mixture of hundreds of snapshots cannot keep the values of all their windows."""
-        size = prod(self.shape) * (_OBJECT_BYTES if self.dtype.hasobject else self.dtype.itemsize)
-        return _KEPT_BYTES.grant(self, size)
+    @property
+    def _size(self) -> int:
+        return prod(self.shape) * (_OBJECT_BYTES if self.dtype.hasobject else self.dtype.itemsize)
 
     def _read_spans(self, starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The values of the units that these spans touch, and where each span starts in them."""
@@ -180,7 +203,7 @@ class UnitStore:
 
     @cached_property
     def _units(self) -> _Units:
-        *_, offsets, packed = zip(*self._lists, strict=True)
+        *_, offsets, packed = zip(*self._described, strict=True)
         salts, counts, sizes = zip(*map(msgpack.unpackb, packed), strict=True)
         in_block = np.fromiter(map(len, counts), np.int64)
         blocks = np.repeat(np.arange(len(counts), dtype=np.int32), in_block)
@@ -210,18 +233,20 @@ class UnitStore:
 
     def _decoded(self, numbers: np.ndarray) -> np.ndarray:
         """The values of these units, end to end."""
-        encodings = [each[:3] for each in self._lists]
+        encodings = [each[:3] for each in self._described]
         own = map(encodings.__getitem__, self._units.blocks[numbers].tolist())
         runs = groupby(zip(own, self._payloads(numbers), strict=True), itemgetter(0))
         parts = [_values(self.dtype, how, [payload for _, payload in run]) for how, run in runs]
-        values = parts[0] if len(parts) == 1 else np.concatenate(parts, dtype=self.dtype)
+        values = (
+            parts[0]
+            if len(parts) == 1
+            else np.concatenate(parts, dtype=self.dtype, casting="unsafe")
+        )
         return values.reshape(-1, *self.shape[1:])
 
 
 def _values(dtype: np.dtype, encoding: Sequence[Any], payloads: list[memoryview]) -> np.ndarray:
     base, width, in_planes = encoding
-    if not in_planes:
-        return decode_narrow(dtype, base, width, payloads)
-    sized = [(payload, len(payload) // width) for payload in payloads]
-    planes = [[payload[k * n : (k + 1) * n] for payload, n in sized] for k in range(width)]
-    return decode_array(dtype, Vector([base] * len(payloads), planes))
+    if not is_narrowed(dtype):
+        return decode_array(dtype, Vector([], [payloads]))
+    return (decode_planes if in_planes else decode_narrow)(dtype, base, width, payloads)

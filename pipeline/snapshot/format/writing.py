@@ -44,16 +44,16 @@ class ShardWriter:
     def write(self, jobs: Iterable[Job], workers: Workers) -> Iterator[tuple[Columns, Counts]]:
         """Yields each job's rows and counts once its values are written."""
         share = buffered(self.options.buffer_size, lambda job: int(job.borders[-1]))
-        for job, table, (layouts, records, values) in workers.map(
+        for job, table, (layouts, records, runs) in workers.map(
             self._encode, jobs, "snapshot", threads=self.options.threads, share=share
         ):
-            blocks = zip(
-                job.opens_part, np.diff(job.borders).tolist(), records, values, strict=True
-            )
-            for opens_part, rows, record, own_values in blocks:
+            blocks = zip(job.opens_part, np.diff(job.borders).tolist(), records, runs, strict=True)
+            for opens_part, rows, record, run in blocks:
                 if opens_part or self._page.is_full:
                     self._end_page()
-                self._page.add(rows, record, *self._append(own_values))
+                if run is not None:
+                    place = self._append(run)
+                self._page.add(rows, record, *place)
             self._flush()
             visible = [layout for layout in layouts if layout[0] != MISFITS]
             self._schema = merge_layouts(self._schema, visible)
@@ -66,24 +66,25 @@ class ShardWriter:
             return job, EMPTY, EncodedBlocks([], [], [])
         table = job.joined()
         columns = table.stored
-        encoded = encode_blocks(columns, job.borders, self.options.compression)
+        run_bytes = self.options.shard_size_bytes // 8  # A run lies in one shard.
+        encoded = encode_blocks(columns, job.borders, self.options.compression, run_bytes)
         return job, Columns(columns, table.keys), encoded
 
     def _end_page(self) -> None:
         page, self._page = self._page, NewPage()
         if content := page.content():
-            self._pages.append(page.entry(*self._append(content)))
+            self._pages.append(page.entry(*self._append([content])))
 
-    def _append(self, data: bytes) -> tuple[str, int]:
-        """Returns the name of the shard that takes the data, and where it starts there."""
-        offset = self._shards[-1][1] if self._shards else 0
-        is_full = data and offset and offset + len(data) > self.options.shard_size_bytes
+    def _append(self, pieces: list[bytes]) -> tuple[str, int]:
+        """Returns the name of the shard that takes the pieces, and where they start there."""
+        offset, size = self._shards[-1][1] if self._shards else 0, sum(map(len, pieces))
+        is_full = size and offset and offset + size > self.options.shard_size_bytes
         if self._file is None or is_full:
             self._close()
             self._shards.append([f"{self.stem}-{len(self._shards):08x}.shard", 0])
             self._file, offset = self.folder.create(self._shards[-1][0]), 0
-        self._pending.append(data)
-        self._shards[-1][1] += len(data)
+        self._pending += pieces
+        self._shards[-1][1] += size
         return self._shards[-1][0], offset
 
     def _flush(self) -> None:
