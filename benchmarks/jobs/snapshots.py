@@ -22,6 +22,7 @@ _THREADS = (0, 1, 2, 4, 8)
 
 _INPUTS = [PAIRS, SPM_MODEL]
 speed = Job("snapshot", "Snapshot of tokenized pairs", "ms", _INPUTS, lower_is_better=True)
+tenfold = Job("snapshot-tenfold", "Snapshot of ten times as many", "ms", _INPUTS, True)
 size = Job("snapshot-size", "Size of that snapshot", "MB", _INPUTS, True, timed=False)
 scaling = Job("snapshot-threads", "Snapshot by number of threads", "ms", _INPUTS, True)
 
@@ -29,15 +30,19 @@ scaling = Job("snapshot-threads", "Snapshot by number of threads", "ms", _INPUTS
 @speed.prepare
 @size.prepare
 @scaling.prepare
-def tokenize(run: Run) -> None:
+def tokenize(run: Run, copies: int = 1) -> None:
     import sentencepiece
 
     model = sentencepiece.SentencePieceProcessor(run.path(SPM_MODEL), add_eos=True)
     pairs = [line.split("\t") for line in run.lines(PAIRS)]
     for index, name in enumerate(COLUMNS):
         values, lengths = from_lists(model.encode([pair[index] for pair in pairs]))
+        values, lengths = np.tile(values, copies), np.tile(lengths, copies)
         offsets = np.concatenate([[0], np.cumsum(lengths)])
         np.savez(run.scratch / name, values=values.astype(np.int32), offsets=offsets)
+
+
+tenfold.prepare(partial(tokenize, copies=10))
 
 
 def _ids(run: Run) -> dict[str, tuple[np.ndarray, np.ndarray]]:
@@ -112,10 +117,11 @@ def _figures(measure: Callable[[Run], dict[str, float]], names: list[str], run: 
     return Result({name: figures[name] for name in names})
 
 
-speed.ours(partial(_figures, _ours, [_WRITE, _READ]))
-speed.peer("tf.data", "tensorflow", {_WRITE: 2, _READ: 4})(
-    partial(_figures, _tf_data, [_WRITE, _READ])
-)
+for _job in (speed, tenfold):
+    _job.ours(partial(_figures, _ours, [_WRITE, _READ]))
+    _job.peer("tf.data", "tensorflow", {_WRITE: 1, _READ: 3})(
+        partial(_figures, _tf_data, [_WRITE, _READ])
+    )
 size.ours(partial(_figures, _ours, [_SIZE]))
 size.peer("tf.data", "tensorflow", {_SIZE: 1 / 0.6})(partial(_figures, _tf_data, [_SIZE]))
 

@@ -89,7 +89,9 @@ def _copy_one_by_one(
     lengths: np.ndarray,
     step: int,
 ) -> None:
-    spans = np.array([source_starts, source_starts + lengths, target_starts, target_starts + lengths])
+    spans = np.array(
+        [source_starts, source_starts + lengths, target_starts, target_starts + lengths]
+    )
     if source.dtype == target.dtype and not source.dtype.hasobject:
         # NumPy would hand over the GIL for each span, which takes longer than to copy it.
         source, target = (array.reshape(-1).view(np.uint8).data for array in (source, target))

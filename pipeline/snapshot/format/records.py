@@ -66,7 +66,7 @@ def _vectors(records: Sequence[memoryview], starts: list[int], described: list[A
         for (vector, own), widest in zip(in_record, widths, strict=True):
             if level >= widest:
                 continue
-            vector.planes.append(planes := [])
+            vector.planes.append(planes := list[Any]())
             for block, (_, width, size) in enumerate(own):
                 if level < width:
                     planes.append(records[block][starts[block] : starts[block] + size])
