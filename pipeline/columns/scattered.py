@@ -7,6 +7,7 @@ cutting rows touch no values, so one rank can plan with every example and read o
 from __future__ import annotations
 
 import mmap
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from contextvars import copy_context
@@ -24,6 +25,7 @@ Location = Literal["memory", "disk", "remote"]
 _START_BITS = 40  # An address has a store's number in its high bits, and a start in these.
 _START_MASK = (1 << _START_BITS) - 1
 _SPAN_BYTES = 200  # Picking out one span takes as long as copying this many bytes.
+_SHORT_ROW_BYTES = 512
 _HUGE_PAGE = 2 << 20
 _REMOTE_THREADS = 16
 
@@ -75,6 +77,26 @@ class _Converted:
 
     def read(self, starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self.store.read(starts, lengths)
+
+
+class _Collected:
+    """The rows of a column end to end. They are read at once, when the first of them is needed."""
+
+    def __init__(self, column: Scattered) -> None:
+        self._content: Scattered | np.ndarray = column
+        self._lock = threading.Lock()
+        self.dtype, self.shape = column.dtype, (int(column.lengths.sum()), *column.trailing)
+        is_remote = any(store.location == "remote" for store in column.stores)
+        self.location: Location = "remote" if is_remote else "disk"
+
+    def read(self, starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        with self._lock:
+            if isinstance(column := self._content, Scattered):
+                # A store that is read in its own order sees no reason to keep anything.
+                values, order = np.empty(self.shape, self.dtype), np.argsort(column.addresses)
+                column[order].copy_to(values, offsets_of(column.lengths)[order])
+                self._content = column = values
+        return column, starts
 
 
 @dataclass(eq=False)
@@ -156,7 +178,13 @@ class Scattered:
             addresses = self.addresses.copy()
             addresses[rows] = starts + (len(self.stores) << _START_BITS)
             moved = replace(self, stores=[*self.stores, ArrayStore(buffer)], addresses=addresses)
-        return Scattered.concatenate([moved])
+        moved = Scattered.concatenate([moved])
+        size = self.lengths.sum() * self.dtype.itemsize * prod(self.trailing)
+        size = size if self.object_bytes is None else self.object_bytes.sum()
+        if len(rows) == len(self) or size >= _SHORT_ROW_BYTES * len(self):
+            return moved
+        # A store of short rows would keep all its values, since it cannot read a few cheaply.
+        return replace(moved, stores=[_Collected(moved)], addresses=offsets_of(self.lengths)[:-1])
 
     def collect(self) -> tuple[np.ndarray, np.ndarray]:
         """A new buffer with little else in it than these rows, and their starts there."""
@@ -191,6 +219,13 @@ class Scattered:
         unused = sizes - 1.25 * np.bincount(numbers, self.lengths, count)
         unused_bytes = unused * self.dtype.itemsize * prod(self.trailing)
         return in_memory & (unused_bytes < _SPAN_BYTES * np.bincount(numbers, minlength=count))
+
+    def shapes(self) -> list[list[int]] | None:
+        """The shape of each row, if rows are arrays and their stores know that without reading."""
+        tables: list[Any] = [getattr(store, "shapes", None) for store in self.stores]
+        if any(table is None for table in tables):
+            return None
+        return [tables[a >> _START_BITS][a & _START_MASK].tolist() for a in self.addresses.tolist()]
 
     def copy_to(self, target: np.ndarray, target_starts: np.ndarray) -> None:
         """Reads each row into `target`, at its place in `target_starts`."""

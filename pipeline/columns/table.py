@@ -29,6 +29,7 @@ from pipeline.columns.values import (
     bytes_per_value,
     collected,
     kind_of,
+    object_column,
     spec_of,
 )
 from pipeline.errors import DataError
@@ -88,10 +89,18 @@ class Table(ABC):
     def compacted(self) -> Table:
         """A copy that keeps no other rows in memory. Values that are not in memory are not read."""
 
-    def without_rest_of(self, size: int) -> Table:
-        """This table, compacted if it is a small part of the `size` bytes that it was cut from."""
-        is_small = size and len(self) and 4 * self.row_bytes().sum() < size
+    def trimmed(self, whole_bytes: int) -> Table:
+        """This table, compacted if it is a small part of the `whole_bytes` that it was cut from.
+
+        A window of many such parts would otherwise keep each whole in memory.
+        """
+        is_small = whole_bytes and len(self) and 3 * self.row_bytes().sum() < whole_bytes
         return self.compacted() if is_small else self
+
+    def part(self, index: Index) -> Table:
+        """`take`, for a caller that discards the other rows."""
+        taken = self.take(index)
+        return taken if len(taken) == len(self) else taken.trimmed(int(self.row_bytes().sum()))
 
     @abstractmethod
     def row_bytes(self) -> np.ndarray:
@@ -262,6 +271,14 @@ class Columns(Table):
         """A copy that a user may keep and change without touching any buffer of ours."""
         columns = {name: _owned_column(self.settled_column(name)) for name in self._columns}
         return Columns(columns, self.keys)
+
+    def outlines(self) -> Iterator[dict[str, Any]]:
+        """As `rows`, but arrays that would have to be read are blank, with only the right shape."""
+        blanks = {}
+        for name in self._visible:
+            if is_deferred(column := self.lazy(name)) and (shapes := column.shapes()) is not None:
+                blanks[name] = object_column(np.broadcast_to(0, shape) for shape in shapes)
+        return self.with_columns(blanks).rows()
 
     def rows(self) -> Iterator[dict[str, Any]]:
         """A dict for each row."""

@@ -135,9 +135,8 @@ class Stored(Source):
                 if as_stored:
                     tables += own
                     continue
-                whole = join_tables(own)
-                chosen = whole.take(chosen_rows(index, entries, groups.section.request, number))
-                tables.append(chosen.compacted() if 4 * len(chosen) <= len(whole) else chosen)
+                chosen = chosen_rows(index, entries, groups.section.request, number)
+                tables.append(join_tables(own).part(chosen))
             return groups, tables
 
         yield Step(EMPTY, place)

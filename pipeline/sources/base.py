@@ -115,7 +115,7 @@ class Source(Stage):
     def deliver(self, piece: Piece, request: Request, state: Any) -> Steps:
         piece.table.keys[:, SALT] = request.epoch
         counts = add_counts(piece.counts, {"examples_read": len(piece.table)})
-        table = piece.table.without_rest_of(counts.get("bytes_read", 0))
+        table = piece.table.trimmed(counts.get("bytes_read", 0))
         yield Step(table, None if piece.error else state, counts)
         if piece.error:
             raise piece.error

@@ -83,7 +83,9 @@ def test_starting_and_resuming_read_no_more_of_a_larger_one(tmp_path, bytes_read
         starts = [bytes_read(lambda s=s: go_on(s)) for s in (None, iterator.state_dict())]
         return np.array([*starts, manifests(path)[0].stat().st_size])
 
-    assert (costs(8 * ROWS) < 2 * costs(ROWS)).all()
+    small, large = costs(ROWS), costs(8 * ROWS)
+    assert large[:2].max() < 2 * small[:2].max()
+    assert large[2] < 1.1 * small[2]
 
 
 def test_an_executor_builds_the_same_order(tmp_path, stored):

@@ -81,7 +81,7 @@ def test_a_heavy_side_column_is_not_read_whole(cache, bytes_read, kind):
     assert bytes_read(lambda: list(stored.select("ids"))) < size_of(cache) / 1.5
 
 
-@pytest.mark.parametrize("batched", [False])
+@pytest.mark.parametrize("batched", [False, True])
 def test_stored_rows_and_batches_are_read_by_share_too(cache, bytes_read, batched):
     rows = documents().pack({"ids": 2048}, overlong="split")
     plain = rows.batch(2) if batched else rows
@@ -112,15 +112,26 @@ def test_a_whole_pass_reads_everything_once(cache, bytes_read, monkeypatch, leng
     assert bytes_read(lambda: list(batches)) < 1.2 * size_of(cache)
 
 
+def peak_bytes(dataset):
+    tracemalloc.start()
+    try:
+        next(iter(dataset.prefetch(threads=0)))
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
 def test_a_mixture_holds_no_window_of_values(cache, stored):
     mixture = pipeline.mix([stored.shuffle(seed=seed) for seed in range(60)])
     own = mixture.pack({"ids": 2048}, strategy="concat").batch(2).shard(RANKS, 0)
-    tracemalloc.start()
-    try:
-        next(iter(own.prefetch(threads=0)))
-        assert tracemalloc.get_traced_memory()[1] < 40e6  # The 60 windows have 190 MB of values.
-    finally:
-        tracemalloc.stop()
+    assert peak_bytes(own) < 40e6  # The 60 windows have 190 MB of values.
+
+
+def test_a_window_of_one_ranks_sentences_holds_no_others(cache):
+    rows = pipeline.Ragged(np.arange(8_000_000, dtype=np.int32), np.arange(0, 8_000_001, 40))
+    pipeline.from_arrays({"ids": rows}).snapshot(cache).build()
+    own = pipeline.read_snapshot(cache).shard(RANKS, 0).shuffle().batch(8)
+    assert peak_bytes(own) < 20e6  # The snapshot has 32 MB of values.
 
 
 def test_a_shuffle_has_the_order_that_it_has_in_format_1(cache):

@@ -114,7 +114,7 @@ class _ArraysStore:
     dtype = np.dtype(object)
 
     def __init__(self, flat: Store, offsets: np.ndarray, shapes: np.ndarray) -> None:
-        self._flat, self._offsets, self._shapes = flat, offsets, shapes
+        self._flat, self._offsets, self.shapes = flat, offsets, shapes
         self.shape = (len(shapes),)
 
     @property
@@ -125,5 +125,5 @@ class _ArraysStore:
         firsts = self._offsets[starts]
         counts = self._offsets[starts + 1] - firsts
         values, _ = Scattered([self._flat], firsts, counts).collect()
-        arrays = _cut_into_arrays(values, offsets_of(counts), self._shapes[starts])
+        arrays = _cut_into_arrays(values, offsets_of(counts), self.shapes[starts])
         return arrays, np.arange(len(starts))

@@ -153,10 +153,11 @@ class UnitStore:
             return self._kept, starts
         if not lengths.any():
             return np.empty((0, *self.shape[1:]), self.dtype), lengths
-        if are_end_to_end(starts, lengths):  # A reader that goes in order needs nothing kept.
+        if are_end_to_end(starts, lengths):
             values, first = self._read_spans(starts[:1], starts[-1:] + lengths[-1])
             return values, starts + (first - starts[0])
-        if (kept := self._keep()) is not None:
+        is_in_order = (starts[1:] >= starts[:-1]).all()  # Such a reader will not come back.
+        if not is_in_order and (kept := self._keep()) is not None:
             return kept, starts
         filled = lengths > 0
         starts = np.where(filled, starts, starts[filled.argmax()])

@@ -57,7 +57,7 @@ class Choose(Transform):
             self._check_same(total, max(total, numbers.max(initial=-1) + 1))
             places = permuted(numbers, total, self.seed)
             table = block.table.take(np.flatnonzero((places >= self.start) & (places < stop)))
-            table = table.without_rest_of(int(block.table.row_bytes().sum()))
+            table = table.trimmed(int(block.table.row_bytes().sum()))
             kept += len(table)
             if above.epoch != request.epoch:
                 table = in_another_pass(table, request.epoch)

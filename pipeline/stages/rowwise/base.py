@@ -63,7 +63,7 @@ class RowWise(Transform):
     def step_with(self, block: Block, table: Columns, counts: Counts) -> Step:
         """The step for what was made of `block`, which must not keep all of that in memory."""
         size = int(block.table.row_bytes().sum()) if self.upstream.facts.level == "examples" else 0
-        return block.step(table.without_rest_of(size), counts)
+        return block.step(table.trimmed(size), counts)
 
     def steps(self, request: Request, state: Any) -> Steps:
         with closing(self.upstream.open(request, state)) as blocks:

@@ -223,9 +223,8 @@ class Filter(_PerRow):
             yield bool(function(row))
 
     def collect(self, block: Block, table: Columns, results: list[bool]) -> Steps:
-        kept = block.table.take(np.flatnonzero(results))
+        kept = block.table.part(np.flatnonzero(results))
         dropped = len(results) - len(kept)
-        kept = kept.compacted() if len(kept) and dropped > len(kept) else kept
         yield block.step(kept, {f"filtered/{self.reason}": dropped})
 
 

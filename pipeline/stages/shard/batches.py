@@ -60,8 +60,9 @@ class DealBatches(Dealing):
                 else:
                     block = reader.read_groups(self.num_shards)
                 dealt = [(ranks, done) for ranks, done in history if done]
+                held_bytes = int(block.table.row_bytes().sum()) if self.held else 0
                 for step in self._deal(block, reader.exhausted, dealt):
-                    yield step._replace(table=step.table.compacted()) if self.held else step
+                    yield step._replace(table=step.table.trimmed(held_bytes))
                 extent, history = None, ()
 
     def _deal(self, block: Block, last: bool, history: list[tuple[int, int]]) -> Iterator[Step]:

@@ -88,12 +88,12 @@ def regrouped(batches: Batches, ranks: int) -> Batches:
 
 def padded_batch(round_: Columns, index: int, fills: Mapping[str, Any]) -> Columns:
     """Batch `index` of a round that is arrays already; past its end, a batch of padding."""
-    batches = list(round_.rows())
+    batches, own = list(round_.outlines()), min(index, len(round_) - 1)
+    (batches[own],) = round_.take(slice(own, own + 1)).rows()
     if not _shows_padding(batches[0]):
         for batch in batches:
             height = max((np.shape(value)[:1] for value in batch.values()), default=())
             batch[EXAMPLE_MASK] = np.ones(height, bool)
-    own = min(index, len(batches) - 1)
     batch = _padded("", batches, batches[own], fills, real=own == index)
     keys = round_.keys[own : own + 1]
     return Columns({name: object_column([value]) for name, value in batch.items()}, keys)

@@ -94,9 +94,9 @@ class DealRows(Dealing):
                 if self.facts.level == "rows":
                     whole_rounds = len(table) + -len(table) % self.num_shards
                     table = filled(table, whole_rounds, self.facts.layout.fills)
-                own = table.take(np.arange(self.index, len(table), self.num_shards))
-                if self.facts.level == "examples" or self.held:
-                    own = own.compacted()
+                rows = np.arange(self.index, len(table), self.num_shards)
+                may_be_held = self.facts.level == "examples" or self.held
+                own = table.part(rows) if may_be_held else table.take(rows)
                 if len(table) % self.num_shards and self._deals_several_passes:
                     uneven = [True]
                 yield block.step(own, dropped)._replace(state=(block.end, self.num_shards, *uneven))
@@ -123,5 +123,5 @@ class DealRows(Dealing):
         request = request._replace(sharded=True)
         for block, numbers, after in self._numbering.blocks(request, position[0]):
             own = np.flatnonzero(numbers % self.num_shards == self.index)
-            step = block.step(block.table.take(own).compacted())
+            step = block.step(block.table.part(own))
             yield step._replace(state=((after, 0), None))
