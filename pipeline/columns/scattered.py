@@ -149,6 +149,13 @@ class Scattered:
     def trailing(self) -> tuple[int, ...]:
         return self.stores[0].shape[1:]
 
+    @property
+    def has_short_rows(self) -> bool:
+        """Whether rows are so short, like sentences, that reading a few costs as much as many."""
+        size = self.lengths.sum() * self.dtype.itemsize * prod(self.trailing)
+        size = size if self.object_bytes is None else self.object_bytes.sum()
+        return size < _SHORT_ROW_BYTES * len(self)
+
     def __len__(self) -> int:
         return len(self.lengths)
 
@@ -179,11 +186,9 @@ class Scattered:
             addresses[rows] = starts + (len(self.stores) << _START_BITS)
             moved = replace(self, stores=[*self.stores, ArrayStore(buffer)], addresses=addresses)
         moved = Scattered.concatenate([moved])
-        size = self.lengths.sum() * self.dtype.itemsize * prod(self.trailing)
-        size = size if self.object_bytes is None else self.object_bytes.sum()
-        if len(rows) == len(self) or size >= _SHORT_ROW_BYTES * len(self):
+        if len(rows) == len(self) or not self.has_short_rows:
             return moved
-        # A store of short rows would keep all its values, since it cannot read a few cheaply.
+        # Their stores would otherwise keep the values of all the other rows too.
         return replace(moved, stores=[_Collected(moved)], addresses=offsets_of(self.lengths)[:-1])
 
     def collect(self) -> tuple[np.ndarray, np.ndarray]:

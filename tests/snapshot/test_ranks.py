@@ -112,6 +112,13 @@ def test_a_whole_pass_reads_everything_once(cache, bytes_read, monkeypatch, leng
     assert bytes_read(lambda: list(batches)) < 1.2 * size_of(cache)
 
 
+def test_a_shuffles_copy_on_disk_has_only_addresses(cache, stored, bytes_read, monkeypatch):
+    monkeypatch.setattr("pipeline.stages.order.copy._HELD_BYTES", 1 << 20)
+    own = SHAPES["concat"](stored).shard(RANKS, 3)
+    assert everything(own) == everything(SHAPES["concat"](documents()).shard(RANKS, 3))
+    assert bytes_read(lambda: list(own)) < 5 * size_of(cache) / RANKS  # The copy is counted too.
+
+
 def peak_bytes(dataset):
     tracemalloc.start()
     try:

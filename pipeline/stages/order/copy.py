@@ -7,7 +7,8 @@ import os
 import pickle
 import tempfile
 import weakref
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import IO, Any
@@ -16,7 +17,9 @@ import numpy as np
 
 from pipeline.columns.groups import in_another_pass, with_examples
 from pipeline.columns.hashing import permutation
+from pipeline.columns.scattered import Scattered, is_deferred
 from pipeline.columns.table import EMPTY, Columns, Table, join_tables
+from pipeline.columns.values import collected
 from pipeline.engine.block import Counts, Step, Steps, add_counts
 from pipeline.engine.facts import Facts
 from pipeline.engine.progress import Progress
@@ -57,7 +60,7 @@ class SeekableCopy(Transform):
 
     def _copy_for(self, request: Request) -> _Copy:
         """One copy serves every pass, unless the input differs from pass to pass."""
-        first_pass = Request(request.workers)
+        first_pass = Request(request.workers, sharded=request.sharded)
         request = request.in_order() if self.upstream.facts.varies_by_pass else first_pass
         which = request.epoch, request.order_epoch, request.redraw
         if which not in self._latest:
@@ -86,6 +89,7 @@ class _Copy:
         self._table: Table = EMPTY
         self._file: IO[bytes] | None = None
         self._offsets = [0]
+        self._stores: dict[int, Any] = {}  # Those that the file's addresses refer to.
         upstream, title = stage.upstream, "shuffle: making a seekable copy"
         with (
             WindowReader(upstream, request, None, across_passes=True) as reader,
@@ -114,7 +118,13 @@ class _Copy:
             return self._table.take(chunks)
         spans = ((self._offsets[chunk], self._offsets[chunk + 1]) for chunk in chunks.tolist())
         stored = (os.pread(self._file.fileno(), stop - start, start) for start, stop in spans)
-        return join_tables(list(map(pickle.loads, stored)))
+        return join_tables(
+            [_with_stores(pickle.loads(data), self._stores.__getitem__) for data in stored]
+        )
+
+    def _key_of(self, store: Any) -> int:
+        self._stores[id(store)] = store
+        return id(store)
 
     def _write(self, table: Table) -> None:
         order = permutation(len(table), 0, self.num_chunks)
@@ -126,7 +136,8 @@ class _Copy:
                 self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
                 weakref.finalize(self, self._file.close)
             for start, stop in pairwise([*starts.tolist(), len(order)]):
-                left = memoryview(_pickled(table.take(order[start:stop]).compacted()))
+                chunk = table.take(order[start:stop]).compacted()
+                left = memoryview(_pickled(_with_stores(chunk, self._key_of)))
                 self._offsets.append(self._offsets[-1] + len(left))
                 while left:
                     left = left[self._file.write(left) :]
@@ -142,7 +153,26 @@ class _Copy:
 
 
 def _read_into_memory(examples: Columns) -> Columns:
-    return Columns(examples.stored, examples.keys)
+    """Long rows of a snapshot or a token file stay there, and the copy has only their addresses."""
+    columns = {}
+    for name in examples.stored_names:
+        column: Any = examples.settled_column(name)
+        stays = is_deferred(column) and not column.has_short_rows
+        columns[name] = column if stays else collected(column)
+    return Columns(columns, examples.keys)
+
+
+def _with_stores(table: Table, change: Callable[[Any], Any]) -> Table:
+    """The table with something else in place of each store that its addresses refer to."""
+
+    def changed(examples: Columns) -> Columns:
+        columns = {name: examples.lazy(name) for name in examples.stored_names}
+        for name, column in columns.items():
+            if isinstance(column, Scattered):
+                columns[name] = replace(column, stores=list(map(change, column.stores)))
+        return Columns(columns, examples.keys)
+
+    return with_examples(table, changed)
 
 
 def _pickled(table: Table) -> bytes:
