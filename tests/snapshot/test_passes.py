@@ -155,8 +155,8 @@ def test_resuming_seeks(cache):
     dataset = numbers(2000).snapshot(cache, shard_size_bytes=2000).build()
     iterator = iter(dataset)
     everything(iterator, 1900)
-    with shards(cache)[0].open("r+b") as first:
-        first.write(b"damage to the first block")
+    with shards(cache)[1].open("r+b") as early:
+        early.write(b"damage to an early block")
     restored = iter(dataset)
     restored.load_state_dict(iterator.state_dict())
     assert column(restored, "n") == list(range(1900, 2000))
@@ -168,9 +168,8 @@ def test_a_shuffled_state_is_refused_by_other_content(cache):
 
     iterator, restored = iter(recipe(0)), iter(recipe(100))
     everything(iterator, 200)
-    restored.load_state_dict(iterator.state_dict())
-    with pytest.raises(ValueError, match="other content"):
-        next(restored)
+    with pytest.raises(ValueError, match="other data"):
+        restored.load_state_dict(iterator.state_dict())
 
 
 def test_the_last_output_finds_the_snapshot_finished(cache, ids):
