@@ -5,7 +5,7 @@ A message has a `role` and a `content`, which is a string. An assistant's messag
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ Message = dict[str, Any]
 
 REASONING = "reasoning_content"
 REASONING_KEYS = (REASONING, "thinking", "reasoning")  # Templates differ in the one they read.
+STANDARD_KEYS = frozenset(("role", "content", "weight", REASONING, "tool_calls"))
 _LISTS = (list, tuple, np.ndarray)
 _ROLES = {
     "system": "system",
@@ -24,6 +25,7 @@ _ROLES = {
     **dict.fromkeys(("tool", "function", "observation", "function_response"), "tool"),
 }
 _CALLING_ROLES = ("function_call", "tool_call")  # In ShareGPT, the text of these is a call's JSON.
+_MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 _PLAIN_ROLES = frozenset(("system", "user", "assistant"))
 # The keys by which other trainers leave a turn out of the loss, and the value that keeps it in.
 _MASKS = {"weight": True, "train": True, "training": True, "masked": False}
@@ -51,6 +53,7 @@ def standard_messages(messages: Any, from_arrow: bool = False, first: int = 1) -
     """The messages in the one form. Errors number them from `first`."""
     if type(messages) is not list:
         messages = _as_list(decoded(messages))
+    has_filler = _has_filler_nulls(messages, from_arrow)
     # Most messages have the form already, and this test is all that they cost.
     return [
         message
@@ -59,7 +62,7 @@ def standard_messages(messages: Any, from_arrow: bool = False, first: int = 1) -
         and type(message.get("content")) is str
         and type(role := message.get("role")) is str
         and role in _PLAIN_ROLES
-        else _standard_message(message, f"message {number}", from_arrow)
+        else _standard_message(message, f"message {number}", has_filler)
         for number, message in enumerate(messages, first)
     ]
 
@@ -67,7 +70,8 @@ def standard_messages(messages: Any, from_arrow: bool = False, first: int = 1) -
 def standard_tools(tools: Any, from_arrow: bool = False) -> list[Any]:
     if tools is None or (isinstance(tools, str) and tools.strip() in ("", "null")):
         return []
-    found = _nested(tools, from_arrow)
+    # A schema has no use for a null, except as a value that a parameter may take.
+    found = _nested(tools, lambda key: from_arrow or key not in ("default", "const"))
     if isinstance(found, list):
         found = list(map(decoded, found))
         if all(isinstance(tool, dict) for tool in found):
@@ -75,6 +79,18 @@ def standard_tools(tools: Any, from_arrow: bool = False) -> list[Any]:
     raise ConversationError(
         f"'tools' must be a list of dicts, or the JSON of one, not {shown(tools)}"
     )
+
+
+def _has_filler_nulls(messages: list[Any], from_arrow: bool) -> bool:
+    """Whether the messages were Arrow structs, in which a null stands for a key that is absent.
+
+    Such messages all have the same keys. Even after a copy to JSON, a question then has a null for
+    its `tool_calls`.
+    """
+    first = messages[0] if messages else None
+    if not isinstance(first, dict) or not (from_arrow or first.get("tool_calls", ()) is None):
+        return False
+    return all(isinstance(each, dict) and each.keys() == first.keys() for each in messages)
 
 
 def _as_list(messages: Any) -> list[Any]:
@@ -90,7 +106,7 @@ def _as_list(messages: Any) -> list[Any]:
     )
 
 
-def _standard_message(given: Any, place: str, from_arrow: bool) -> Message:
+def _standard_message(given: Any, place: str, has_filler: bool) -> Message:
     given = decoded(given)
     # Parquet gives every message every key.
     pairs = given.items() if isinstance(given, Mapping) else ()
@@ -105,6 +121,8 @@ def _standard_message(given: Any, place: str, from_arrow: bool) -> Message:
         raise ConversationError(
             f"{place} is from {shown(speaker)}; map() that to 'system', 'human', 'gpt' or 'tool'"
         )
+    if media := [key for key in _MEDIA if key in message and np.size(message[key])]:
+        raise ConversationError(f"{place} has {media[0]!r}, and only text can be tokenized")
     texts = [message.pop(key) for key in ("content", "value", "refusal") if key in message]
     calls = [message.pop(key) for key in ("tool_calls", "function_call") if key in message]
     thoughts = [message.pop(key) for key in REASONING_KEYS if key in message]
@@ -116,13 +134,13 @@ def _standard_message(given: Any, place: str, from_arrow: bool) -> Message:
     message |= {"role": role, "content": ""}
     for text in texts:
         if role in ("tool", "ipython") and not (isinstance(text, str) or _is_parts(text)):
-            text = json.dumps(_nested(text, from_arrow), ensure_ascii=False, default=str)
+            text = json.dumps(_nested(text, lambda _: has_filler), ensure_ascii=False, default=str)
         message["content"] += _text_of(text, place, thoughts)
     if not all(isinstance(thought, str) for thought in thoughts):
         raise ConversationError(f"the reasoning of {place} must be text, not {shown(thoughts)}")
     if reasoning := "".join(dict.fromkeys(thoughts)):  # Some files repeat it under two keys.
         message[REASONING] = reasoning
-    if calls := [call for each in calls for call in _standard_calls(each, place, from_arrow)]:
+    if calls := [call for each in calls for call in _standard_calls(each, place, has_filler)]:
         if role != "assistant":
             raise ConversationError(f"{place} has 'tool_calls', but is not the assistant's")
         message["tool_calls"] = calls
@@ -168,8 +186,8 @@ def _text_of(content: Any, place: str, thoughts: list[Any]) -> str:
     return "".join(texts)
 
 
-def _standard_calls(given: Any, place: str, from_arrow: bool) -> list[dict[str, Any]]:
-    calls = _nested(given, from_arrow) or []
+def _standard_calls(given: Any, place: str, has_filler: bool) -> list[dict[str, Any]]:
+    calls = _nested(given, lambda _: has_filler) or []
     standard = []
     for number, call in enumerate(calls if isinstance(calls, list) else [calls], 1):
         call = decoded(call)
@@ -184,20 +202,24 @@ def _standard_calls(given: Any, place: str, from_arrow: bool) -> list[dict[str, 
     return standard
 
 
-def _nested(value: Any, from_arrow: bool) -> Any:
-    """A value that may be JSON text, as lists and dicts."""
-    return decoded(value) if isinstance(value, str) else _plain(value, from_arrow)
+def _nested(value: Any, is_filler: Callable[[str], bool]) -> Any:
+    """A value that may be JSON text, as lists and dicts. `is_filler` tells which nulls to drop."""
+    return decoded(value) if isinstance(value, str) else _plain(value, is_filler)
 
 
-def _plain(value: Any, from_arrow: bool) -> Any:
-    """In Arrow, a struct has the keys of every row, and a null stands for a key that is absent."""
+def _plain(value: Any, is_filler: Callable[[str], bool]) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
-    if from_arrow and isinstance(value, list) and value and isinstance(value[0], tuple):
-        value = dict(value)  # An Arrow map.
+    if isinstance(value, list) and value and all(map(_is_map_entry, value)):
+        value = dict(value)
     if isinstance(value, Mapping):
-        pairs = ((k, v) for k, v in value.items() if v is not None or not from_arrow)
-        return {key: _plain(inner, from_arrow) for key, inner in pairs}
+        pairs = ((k, v) for k, v in value.items() if v is not None or not is_filler(k))
+        return {key: _plain(inner, is_filler) for key, inner in pairs}
     if isinstance(value, list | tuple):
-        return [_plain(inner, from_arrow) for inner in value]
+        return [_plain(inner, is_filler) for inner in value]
     return value
+
+
+def _is_map_entry(value: Any) -> bool:
+    """Arrow gives a map as a list of pairs."""
+    return isinstance(value, tuple) and len(value) == 2 and isinstance(value[0], str)

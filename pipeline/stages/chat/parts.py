@@ -19,6 +19,7 @@ Span = tuple[int, int]  # Of characters.
 BLANK = "\ufdd0"  # A noncharacter. In a stencil, a number between two of these stands for a piece.
 # Marks are letters and digits, which no escaping changes. "G" is for {% generation %}.
 _MARK = re.compile(r"Zq7(\d+|G)([ab])xJ")
+_MENTIONED_THOUGHT = re.compile(r"[ `'\"]</think>")
 _GENERATION = re.compile(r"\{%([-+]?)\s*(end)?generation\s*([-+]?)%\}")
 
 
@@ -51,8 +52,10 @@ class Markup:
 
         Those stay outside the marks, so the template can still find or trim them.
         """
+        # A sentence that only mentions the tag must not be cut up into a thought and an answer.
+        mentions = _MENTIONED_THOUGHT.search(text) and not text.lstrip().startswith("<think>")
         cut = [""]
-        for number, run in enumerate(self._pattern.split(text)):
+        for number, run in enumerate([text] if mentions else self._pattern.split(text)):
             if number % 2 or not (piece := run.strip()):
                 cut[-1] += run
             else:
@@ -156,7 +159,7 @@ def end_of_calls(text: str, window: Span, message: Message, number: int) -> int:
             values = list(_leaves(arguments))
             ends += [_end_of(value, text, at, limit) for value in values]
             lost = values[ends.index(None) - 1] if None in ends else None
-            if arguments and text.find(repr(arguments), at, limit) >= 0 and '"' not in repr(values):
+            if arguments and text.find(repr(arguments), at, limit) >= 0:
                 ends, lost = [None], arguments
         if None in ends:
             raise ConversationError(

@@ -56,8 +56,11 @@ def messages_of(
 def _prompt_and_completion(prompt: Any, completion: Any, from_arrow: bool) -> list[Message]:
     asked = standard_messages(_side(prompt, "user"), from_arrow)
     answered = standard_messages(_side(completion, "assistant"), from_arrow, len(asked) + 1)
-    if answered[: len(asked)] == asked:  # Preference data often repeats the prompt in each answer.
-        answered = answered[len(asked) :]
+    # Preference data often repeats the prompt in each answer, perhaps after a system prompt.
+    for start in (0, 1) if answered and answered[0]["role"] == "system" else (0,):
+        if answered[start : (end := start + len(asked))] == asked:
+            asked, answered = answered[:end], answered[end:]
+            break
     return [*({**m, "weight": 0} if m["role"] == "assistant" else m for m in asked), *answered]
 
 

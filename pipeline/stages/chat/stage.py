@@ -82,8 +82,10 @@ class TokenizeChat(WeightedIds):
         for row, record in enumerate(table.rows()):
             try:
                 messages = messages_of(record, named, from_arrow)
-                chats.append(render(messages, standard_tools(record.get("tools"), from_arrow)))
-            except ConversationError as error:
+                runs = render(messages, standard_tools(record.get("tools"), from_arrow))
+                "".join(runs).encode()  # Half of a surrogate pair fails here, where it has a line.
+                chats.append(runs)
+            except (ConversationError, UnicodeEncodeError) as error:
                 if not self._skips_bad:
                     raise self.bad_row(table, row, str(error)) from error
                 bad.append(row)

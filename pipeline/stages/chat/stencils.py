@@ -12,7 +12,13 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from pipeline.stages.chat.ids import Runs
-from pipeline.stages.chat.messages import REASONING, ConversationError, Message, is_learned
+from pipeline.stages.chat.messages import (
+    REASONING,
+    STANDARD_KEYS,
+    ConversationError,
+    Message,
+    is_learned,
+)
 from pipeline.stages.chat.parts import BLANK, Markup
 
 _BORDER = "\ufdd1"  # A noncharacter, which stands between the runs of a stencil.
@@ -61,7 +67,9 @@ class Stencils:
                     shape.append(message["role"])
                     texts.append(text)
                     continue
-            elif message.keys() - {"role", "content", "weight", REASONING}:
+            elif "tool_calls" in message or any(
+                key in self._template for key in message.keys() - STANDARD_KEYS
+            ):
                 return None
             cuts = {k: self._markup.cut(message[k]) for k in (REASONING, "content") if k in message}
             texts += [piece for cut in cuts.values() for piece in cut[1::2]]
@@ -109,4 +117,6 @@ class Stencils:
             return None
         parts = _BORDER.join(runs).replace("{", "{{").replace("}", "}}").split(BLANK)
         parts[1::2] = [f"{{{number}}}" for number in parts[1::2]]
-        return _Stencil("".join(parts).format, (_BORDER, *sorted(sought)))
+        # An answer's own EOS is taken off before it is rendered.
+        sought |= {_BORDER, self._variables.get("eos_token") or _BORDER}
+        return _Stencil("".join(parts).format, tuple(sought))

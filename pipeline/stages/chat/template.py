@@ -13,6 +13,7 @@ from pipeline.stages.chat.ids import ChatEncoder, Runs
 from pipeline.stages.chat.messages import (
     REASONING,
     REASONING_KEYS,
+    STANDARD_KEYS,
     ConversationError,
     Message,
     is_learned,
@@ -87,7 +88,7 @@ class ChatTemplate:
         if not any(map(is_learned, messages)):
             raise ConversationError("the conversation has no assistant turn to learn from")
         errors = []
-        for each in _variants(messages, tools):
+        for each in _variants(list(map(self._turns.without_own_eos, messages)), tools):
             try:
                 return self._checked(*each)
             except ConversationError as error:
@@ -145,7 +146,7 @@ class ChatTemplate:
         """The messages with the keys, roles and type of content that this template reads."""
         source, converted = self._templates[-1], []
         for given in messages:
-            message = dict(given)
+            message = {key: given[key] for key in given if key in STANDARD_KEYS or key in source}
             if REASONING in message:
                 message |= dict.fromkeys(REASONING_KEYS, message[REASONING])
             if message["role"] == "developer" and "developer" not in source:

@@ -98,6 +98,14 @@ class TurnFinder:
             raise ConversationError("the template's {% generation %} marks hold no text")
         return turns
 
+    def without_own_eos(self, message: Message) -> Message:
+        """The message, less an EOS at the end of an answer that the template closes with one."""
+        content, eos = message["content"].rstrip(), self._eos
+        if not (message["role"] == "assistant" and eos and content.endswith(eos)):
+            return message
+        is_added = any(closing.startswith(eos) for closing in self._frame.closings)
+        return {**message, "content": content.removesuffix(eos)} if is_added else message
+
     def _after_header(self, text: str, earliest: int, latest: int) -> int | None:
         header, opening, _ = self._frame
         at = text.find(opening, earliest, latest) if opening else -1

@@ -206,3 +206,17 @@ def test_from_a_file_through_a_snapshot(tokenizer, tmp_path):
     path.write_text(json.dumps({"messages": CHAT}) + '\n{"messages": []}\n')
     with pytest.raises(pipeline.DataError, match=r"chats\.jsonl, line 2.*no assistant turn"):
         list(pipeline.read_jsonl(path).tokenize_chat(tokenizer))
+
+
+def test_an_answer_that_ends_with_eos_gets_no_second_one(tokenizer):
+    source = chats(*[[user("?"), assistant("hi<|im_end|>")]] * 3)
+    runs = [learned_runs(tokenizer, example) for example in source.tokenize_chat(tokenizer)]
+    assert runs == [["hi<|im_end|>"]] * 3
+
+
+def test_arguments_are_never_learned_as_python_writes_them(tokenizer):
+    printing = chatml(
+        "{% for c in m.tool_calls %}{{ c.name }}{{ c.arguments }}{% endfor %}<|im_end|>"
+    )
+    chat = [user("?"), assistant("", tool_calls=[{"name": "f", "arguments": {"a": "it's"}}])]
+    assert learned(tokenizer, chat, printing) == ['f{"a": "it\'s"}<|im_end|>']

@@ -115,6 +115,7 @@ def test_a_call_and_its_result_are_encoded_once(real, name, ending):
     [
         ("glm4moe", [user("?"), assistant("A")], "message 2 would teach no stop token"),
         ("mistral_nemo", [system("S"), user("?"), assistant("A")], r"of message 1 \(system\), 'S'"),
+        ("qwen3", [user("?"), assistant("End with </think>.")], "changes the content of message 2"),
         ("phi3", [user("?"), result("R"), assistant("A")], r"content of message 2 \(tool\)"),
         ("llama3", [user("?"), assistant("A", thinking="T")], "reasoning of message 2"),
         ("llama3", [user("?"), assistant("", tool_calls=[OSLO])], "tool call 1 .* of message 2"),

@@ -31,6 +31,9 @@ def stored(kind, folder, records):
         return jsonl(folder, *texts)
     if kind == "datasets":
         return pipeline.from_arrow(pytest.importorskip("datasets").Dataset.from_list(records))
+    if kind == "exported":
+        table = pytest.importorskip("pyarrow").Table.from_pylist(records)
+        return jsonl(folder, *table.to_pylist())
     pa, parquet = map(pytest.importorskip, ("pyarrow", "pyarrow.parquet"))
     parquet.write_table(pa.Table.from_pylist(records), folder / "chats.parquet")
     return pipeline.read_parquet(folder / "chats.parquet")
@@ -47,6 +50,8 @@ def stored(kind, folder, records):
         {"conversations": SHAREGPT, "system": "Be brief."},
         {"prompt": CHAT[:2], "completion": [assistant(PARTS)]},
         {"prompt": CHAT[:2], "completion": CHAT},
+        {"prompt": CHAT[1]["content"], "completion": CHAT},
+        {"messages": [{**m, "language": "en"} for m in CHAT]},
         {"prompt": CHAT[1]["content"], "completion": "Four.", "system": "Be brief."},
         {"instruction": "Add.", "input": "2 + 2", "output": "Four.", "system": "Be brief."},
     ],
@@ -58,7 +63,7 @@ def test_every_layout_in_every_format(tokenizer, tmp_path, kind, record):
     assert learned_runs(tokenizer, example) == ["Four.<|end|>"]
 
 
-@pytest.mark.parametrize("kind", ["json", "text", "parquet", "datasets"])
+@pytest.mark.parametrize("kind", ["json", "text", "parquet", "datasets", "exported"])
 def test_a_call_has_its_own_arguments_and_tools_only(tokenizer, tmp_path, kind):
     arguments = {"f": {"at": {"x": 1}}, "g": {"at": {"y": "é"}, "z": [{"a": False}]}}
     records = [
@@ -118,6 +123,8 @@ def test_named_columns_and_an_answer_that_is_json(tokenizer, tmp_path):
 
 
 BAD = {
+    "message 1 has 'images'": [{**user("?"), "images": ["cat.png"]}, assistant("A")],
+    "surrogates not allowed": json.dumps([user("\ud800"), assistant("A")]),
     "no assistant turn": [user("?")],
     "part 2 of the content of message 1 is not text": [
         user([PARTS[0], {"type": "image_url", "image_url": {"url": "cat.png"}}]),
