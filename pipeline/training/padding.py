@@ -12,15 +12,17 @@ from pipeline.columns.losses import IGNORED, LABELS
 from pipeline.training.converters import ATTENTION_MASK
 
 
-def without_padding(batch: Mapping[str, Any], shifts_labels: bool) -> tuple[dict[str, Any], int]:
-    """The model's arguments, and how many tokens or examples its mean loss is taken over.
+def without_padding(batch: Mapping[str, Any], shifts_labels: bool) -> tuple[Any, int, bool]:
+    """The model's arguments, how many tokens or examples carry loss, and whether it is a filler.
 
-    If there are none, the model must still run, or the other ranks would wait for it. It then gets
-    labels that give a finite loss, and the caller multiplies that by 0.
+    The model must run on a filler too, or the other ranks would wait for it. It gets labels that
+    give a finite loss, and the caller multiplies that by 0.
     """
     inputs = dict(batch)
     mask, count = inputs.pop(EXAMPLE_MASK, None), inputs.pop("loss_tokens", None)
-    if not isinstance(count, int):  # Otherwise `huggingface_inputs` has done all this.
+    if isinstance(count, int):  # It comes from `huggingface_inputs`, which has masked the padding.
+        is_filler = not count
+    else:
         mask = inputs.get("input_ids" + SEGMENT_IDS) if mask is None else mask
         inputs = _with_masked_tokens(inputs)
         rows = next(len(value) for value in inputs.values() if _is_array(value))
@@ -29,11 +31,12 @@ def without_padding(batch: Mapping[str, Any], shifts_labels: bool) -> tuple[dict
             kept = real.nonzero()[:, 0] if real.any() else torch.zeros(1, dtype=torch.int64)
             inputs = {name: _rows(value, kept, len(real)) for name, value in inputs.items()}
         count = _count(inputs.get(LABELS), int(real.sum()), shifts_labels)
-    if not count and LABELS in inputs:
+        is_filler = not real.any()
+    if is_filler and LABELS in inputs:
         inputs[LABELS] = torch.zeros_like(inputs[LABELS])
-    if not count and ATTENTION_MASK in inputs:
+    if is_filler and ATTENTION_MASK in inputs:
         inputs[ATTENTION_MASK] = torch.ones_like(inputs[ATTENTION_MASK])
-    return inputs, int(count)
+    return inputs, int(count), is_filler
 
 
 def _is_array(value: Any) -> bool:

@@ -103,3 +103,11 @@ def test_a_release_that_resumes_wrongly_is_refused(monkeypatch):
     monkeypatch.setattr("pipeline.training.huggingface.transformers.__version__", "5.24.1")
     with pytest.raises(ImportError, match=r"transformers 5\.25 or later"):
         Trainer()
+
+
+def test_examples_without_labels_teach_nothing_and_are_still_predicted(tmp_path):
+    unlabelled = pipeline.from_arrays({"input_ids": [[4, 5], [6]], "labels": [[-100] * 2, [-100]]})
+    trainer = trainer_of("mamba", unlabelled.batch(3, pad_remainder=True), tmp_path)
+    assert trainer.train().training_loss == 0
+    assert all(parameter.isfinite().all() for parameter in trainer.model.parameters())
+    assert trainer.predict(trainer.train_dataset).label_ids.tolist() == [[-100, -100]] * 2

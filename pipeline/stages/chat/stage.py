@@ -12,7 +12,6 @@ from pipeline.engine.block import Block, Counts, Cursor, split_blocks
 from pipeline.engine.checks import need_columns
 from pipeline.engine.facts import Facts, Kinds
 from pipeline.engine.fields import ADDED
-from pipeline.engine.stage import Stage
 from pipeline.sources.bad_records import skips_bad
 from pipeline.stages.chat.completion import WeightedIds
 from pipeline.stages.chat.messages import ConversationError, standard_tools
@@ -55,14 +54,14 @@ class TokenizeChat(WeightedIds):
         return columns_read(self._named, list(names))
 
     @cached_property
-    def _sources(self) -> list[Stage]:
-        return [stage for stage in self.lineage() if not stage.inputs]
+    def _from_arrow(self) -> bool:
+        return any(stage.name in ("read_parquet", "from_arrow") for stage in self.lineage())
 
     @cached_property
     def _skips_bad(self) -> bool:
         if self.bad_records is not None:
             return skips_bad(self.bad_records)
-        return all(getattr(source, "skip_bad", False) for source in self._sources)
+        return self.upstream.facts.skips_bad
 
     def describe(self) -> Facts:
         facts = super().describe()
@@ -77,7 +76,7 @@ class TokenizeChat(WeightedIds):
 
     def apply(self, table: Columns) -> tuple[Columns, Counts]:
         self._check_columns(table.kinds)
-        from_arrow = any(source.name in ("read_parquet", "from_arrow") for source in self._sources)
+        from_arrow = self._from_arrow
         chats, bad, named, render = [], [], self._named, self.template.render
         for row, record in enumerate(table.rows()):
             try:
