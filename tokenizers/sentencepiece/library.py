@@ -13,8 +13,6 @@ from pipeline.tokenizers.threads import default_threads
 
 # The library starts threads for every list, which takes as long as encoding a few sentences.
 _FEW_TEXTS, _FEW_BYTES = 16, 2000
-# It makes an array for each text, and is quicker when those do not pile up.
-_TEXTS_A_THREAD = 2048
 _MOST_THREADS = 1024  # This is the library's own limit. It holds no GIL, so it can use every CPU.
 
 
@@ -38,11 +36,7 @@ class SpmLibrary:
     def encode_list(self, texts: list[Any], threads: int = 1) -> Ragged:
         if len(texts) < _FEW_TEXTS and sum(map(len, texts)) < _FEW_BYTES:
             return _joined(list(map(self.processor.encode, texts)))
-        step = _TEXTS_A_THREAD * threads
-        runs = (texts[first : first + step] for first in range(0, len(texts), step))
-        return Ragged.concatenate(
-            [_joined(self.processor.encode(run, num_threads=threads)) for run in runs]
-        )
+        return _joined(self.processor.encode(texts, num_threads=threads))
 
     def best_paths(self, texts: list[Any], most: int) -> tuple[Ragged, np.ndarray]:
         """The `most` best ways to cut each text, and how many each text has."""

@@ -31,7 +31,7 @@ _LEAST_BLOCK = 1 << 16
 _WORK_BEFORE_CACHE = 25_000_000
 # Work is counted in characters. The cache also saves the library's price for each text, and far
 # more on a character for a BPE model than for a unigram model.
-_WORK_A_TEXT, _WORK_A_BPE_CHARACTER = 500, 10
+_WORK_A_TEXT, _WORK_A_BPE_CHARACTER = 1000, 10
 # The cache gains from a few threads only, so the library is always quicker with more than these.
 _MOST_LIBRARY_THREADS = 8
 # The bytes of a model whose tables take long enough to be worth a thread.

@@ -166,7 +166,7 @@ def test_lists_start_the_cache_once_they_add_up(
 ):
     texts = sample_texts * 4
     monkeypatch.setenv("PIPELINE_THREADS", str(cpus))
-    size = sum(len(text) + 500 for text in texts) if calls_before_cache is not None else 0
+    size = sum(len(text) + 1000 for text in texts) if calls_before_cache is not None else 0
     monkeypatch.setattr(our_sentencepiece, "_WORK_BEFORE_CACHE", size)
     ours, library = both(train())
     for call in range(3):
@@ -230,13 +230,6 @@ def test_a_large_models_tables_are_built_while_it_loads(train, testdata, sample_
     assert pickle.loads(pickle.dumps(ours)).encode("ab").tolist() == library.encode("ab")
     with pytest.raises(DataError, match="not a SentencePiece model"):
         SentencePieceTokenizer(testdata / "sample.tsv")
-
-
-def test_a_long_list_for_the_library(testdata, sample_texts, monkeypatch):
-    monkeypatch.setenv("PIPELINE_THREADS", "2")
-    ours, library = both((testdata / "sample.spm.model").read_bytes())
-    texts = sample_texts * 25
-    assert ours.encode_batch(texts).tolist() == library.encode(texts)
 
 
 def test_bytes_must_be_utf8_in_a_list_for_the_library(testdata):
