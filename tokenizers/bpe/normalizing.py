@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.columns import Ragged, Text
+from pipeline.columns import Bytes, Ragged, Text
 from pipeline.tokenizers.rows import replace_rows
 
 FORMS = ("NFC", "NFD", "NFKC", "NFKD")
 # No ASCII character combines with what precedes it, so a text may be normalised in stretches that
-# end before one. The library needs some forty bytes of memory for each byte that it is given.
-_STRETCH = re.compile(r"(?s).{1,2048}[^\0-\x7f]*")
+# end before one. That bounds the library's memory, which is many times the size of its input.
+_STRETCH = re.compile(rb"(?s).{1,2048}[\x80-\xff]*")
 
 
 def normalized(texts: Text, form: Any, normalize: Callable[[str], str]) -> Text:
@@ -25,8 +25,9 @@ def normalized(texts: Text, form: Any, normalize: Callable[[str], str]) -> Text:
     that is normalised under one version of Unicode is so under all earlier ones.
     """
 
-    def fix(stretch: re.Match[str]) -> str:
-        return stretch[0] if unicodedata.is_normalized(form, stretch[0]) else normalize(stretch[0])
+    def fix(stretch: re.Match[bytes]) -> bytes:
+        text = stretch[0].decode()
+        return stretch[0] if unicodedata.is_normalized(form, text) else normalize(text).encode()
 
     data = texts.values
     is_wide = data > 0x7F
@@ -37,6 +38,6 @@ def normalized(texts: Text, form: Any, normalize: Callable[[str], str]) -> Text:
     rows = rows[[not unicodedata.is_normalized(form, text) for text in doubtful[rows]]]
     if not len(rows):
         return texts
-    fixed = Text.from_rows(_STRETCH.sub(fix, text) for text in texts[rows])
+    fixed = Text.from_rows(_STRETCH.sub(fix, text) for text in Bytes.tolist(texts[rows]))
     result = replace_rows(Ragged(data.copy(), texts.offsets), rows, fixed)
     return Text.from_spans(result.buffer, result.starts, result.lengths)
