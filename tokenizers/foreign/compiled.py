@@ -16,7 +16,7 @@ from pipeline.tokenizers.bpe.from_tiktoken import TiktokenBpe
 from pipeline.tokenizers.converted.encoder import converted_encoder
 from pipeline.tokenizers.converted.models import unigram_model_of
 from pipeline.tokenizers.files import digest
-from pipeline.tokenizers.foreign.specials import USUAL_NAMES
+from pipeline.tokenizers.foreign.names import USUAL_NAMES
 from pipeline.tokenizers.foreign.words import CachedWords, is_separable, splits_before_spaces
 from pipeline.tokenizers.lazy import lazy
 from pipeline.tokenizers.parts import no_cuts

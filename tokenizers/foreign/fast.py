@@ -12,7 +12,7 @@ from pipeline.columns import Bytes, Ragged, Text
 from pipeline.columns.spans import offsets_of
 from pipeline.tokenizers.base import Tokenizer
 from pipeline.tokenizers.files import digest
-from pipeline.tokenizers.foreign.specials import USUAL_NAMES
+from pipeline.tokenizers.foreign.names import USUAL_NAMES
 from pipeline.tokenizers.lazy import lazy
 from pipeline.tokenizers.rows import Room
 
