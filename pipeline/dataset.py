@@ -16,6 +16,7 @@ from pipeline.engine.stage import Request, Stage, outputs_of, slice_of
 from pipeline.engine.threads import Workers
 from pipeline.iteration.iterator import DatasetIterator
 from pipeline.iteration.outputs import ReadAhead, gathered_blocks, handed_over
+from pipeline.iteration.skipping import length_of
 from pipeline.planner.planner import plan
 from pipeline.printing import INDENT, printed_as_called
 from pipeline.sources.files.finding import PathLike
@@ -73,12 +74,9 @@ class Dataset:
         return present(spec) if (present := self._stage.facts.present) else spec
 
     def __len__(self) -> int:
-        length = self._planned().length
-        if length is None:
-            endless = self._stage.facts.endless
-            reason = "is endless" if endless else "has no known length until it is read"
-            raise TypeError(f"this dataset {reason}")
-        return length
+        """For packed and bucketed data this plans a whole pass, from the lengths alone."""
+        with Workers(self._ahead.threads) as workers:
+            return length_of(self._planned(workers), Request(workers))
 
     def __getitem__(self, index: int) -> Any:
         """One output of a snapshot or of arrays, also after `select`, `rename` or `batch`."""

@@ -10,9 +10,19 @@ import numpy as np
 
 from pipeline.columns import Ragged
 from pipeline.columns.gather import EXAMPLE_MASK, cut_into_batches, lay_out
+from pipeline.columns.members import own_records
 from pipeline.columns.misfits import MISFITS, grouped_misfits
 from pipeline.columns.spans import offsets_of, span_indices
-from pipeline.columns.table import Columns, Index, Table, join_tables, make_keys, salted
+from pipeline.columns.table import (
+    KEY_COLUMNS,
+    MEMBERS,
+    Columns,
+    Index,
+    Table,
+    join_tables,
+    make_keys,
+    salted,
+)
 from pipeline.columns.values import Column, Spec, element_type, object_column
 
 G = TypeVar("G", bound="Groups")
@@ -54,7 +64,7 @@ class Groups(Table):
     def keys(self) -> np.ndarray:
         """The key of each group's first member."""
         keys, filled = make_keys(0, np.zeros(len(self))), self.counts > 0
-        keys[filled] = self.members.take(offsets_of(self.counts)[:-1][filled]).keys
+        keys[filled] = self.members.take(offsets_of(self.counts)[:-1][filled]).keys[:, :KEY_COLUMNS]
         return keys
 
     def totals(self, values: np.ndarray) -> np.ndarray:
@@ -105,7 +115,7 @@ class Packed(Groups):
                 columns[name] = Ragged(flat, offsets_of(slots))
             else:
                 columns[name] = flat.reshape(rows, width, *flat.shape[1:])
-        return Columns(grouped_misfits(columns), self.keys)
+        return Columns({**grouped_misfits(columns), MEMBERS: members_of(self)}, self.keys)
 
     def spec(self) -> dict[str, Spec]:
         return self.take(slice(0, 1)).gather().spec()
@@ -173,7 +183,7 @@ class Batches(Groups):
         columns: dict[str, Column] = {
             name: object_column(arrays) for name, arrays, _ in self._arrays()
         }
-        return Columns(grouped_misfits(columns), self.keys)
+        return Columns({**grouped_misfits(columns), MEMBERS: members_of(self)}, self.keys)
 
     def spec(self) -> dict[str, Spec]:
         packed, spec = self.members if isinstance(self.members, Packed) else None, {}
@@ -216,6 +226,18 @@ class Batches(Groups):
                 cut_into_batches(flat, self.heights, widths[sequence] if sequence else slots),
                 sequence,
             )
+
+
+def members_of(table: Table, laid_out: bool = False) -> Ragged:
+    """The records of the examples in each row; see `members.py`.
+
+    A packed row or a batch from a snapshot, which is `laid_out`, has one record for them all.
+    """
+    if isinstance(table, Groups):
+        inner = members_of(table.members, isinstance(table, Batches) and not table.segments)
+        return Ragged(inner.values, inner.offsets[offsets_of(table.counts)])
+    rows = table.gather()
+    return own_records(rows, laid_out) if (members := rows.members) is None else members
 
 
 def with_examples(table: Table, change: Callable[[Columns], Columns]) -> Table:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.columns import Bytes
+from pipeline.columns import Bytes, Ragged
 from pipeline.columns.hashing import scramble
 from pipeline.columns.joining import holder_of, interleaved, join_columns
 from pipeline.columns.misfits import (
@@ -36,15 +36,19 @@ from pipeline.errors import DataError
 
 Index = slice | np.ndarray
 
-# An example's key is four integers. It names the example in errors and seeds its randomness.
+# An example's key is a few integers. It names the example in errors and seeds its randomness.
 CHUNK = 0  # The chunk of the source that holds it.
 PLACE = 1  # Rises within a chunk: a byte offset or a row number, as the source likes.
 SOURCE = 2  # Which input of a mixture it came from.
 SALT = 3  # Tells apart the passes over it, and the pieces cut from it.
+SPAN = 4  # For such a piece, which of the tokens it has; see `members.spans`. It seeds nothing.
+KEY_COLUMNS = 5
+
+MEMBERS = "\0members"  # A hidden column of packed rows and batches; see `members.py`.
 
 
 def make_keys(chunks: np.ndarray | int, places: np.ndarray) -> np.ndarray:
-    keys = np.zeros((len(places), 4), np.int64)
+    keys = np.zeros((len(places), KEY_COLUMNS), np.int64)
     keys[:, CHUNK], keys[:, PLACE] = chunks, places
     return keys
 
@@ -113,7 +117,7 @@ class Table(ABC):
     @property
     @abstractmethod
     def keys(self) -> np.ndarray:
-        """A key for each row, as int64 [rows, 4]."""
+        """A key for each row, as int64 [rows, KEY_COLUMNS]."""
 
 
 class Columns(Table):
@@ -145,20 +149,31 @@ class Columns(Table):
 
     @property
     def stored_names(self) -> list[str]:
-        return list(self._columns)
+        return [name for name in self._columns if name != MEMBERS]
 
     @property
     def stored(self) -> dict[str, Column]:
         """The columns as `Columns` takes them: with blanks for misfits, and with `MISFITS`."""
-        return {name: self._stored(name) for name in self._columns}
+        return {name: self._stored(name) for name in self.stored_names}
 
     @property
     def _visible(self) -> dict[str, LazyColumn]:
-        return {name: column for name, column in self._columns.items() if name != MISFITS}
+        return {
+            name: column for name, column in self._columns.items() if name not in (MISFITS, MEMBERS)
+        }
 
     @property
     def misfits(self) -> np.ndarray | None:
         return self.lazy(MISFITS) if MISFITS in self._columns else None
+
+    @property
+    def members(self) -> Any:
+        """A `Ragged` of the records of each row's examples, if the rows come from a plan."""
+        return self._stored(MEMBERS) if MEMBERS in self._columns else None
+
+    def with_members(self, members: Ragged | None) -> Columns:
+        columns = {name: self.lazy(name) for name in self.stored_names}
+        return Columns(columns if members is None else {**columns, MEMBERS: members}, self.keys)
 
     def misfit_rows(self, names: Collection[str]) -> np.ndarray:
         """The rows in which any of these columns has a value that its array cannot hold."""
@@ -222,6 +237,7 @@ class Columns(Table):
     def renamed(self, names: Mapping[str, str]) -> Columns:
         """Only the columns in `names`, each under the name that it maps to."""
         columns = {new: self._columns[old] for old, new in names.items()}
+        columns |= {MEMBERS: self._columns[MEMBERS]} if MEMBERS in self._columns else {}
         table = Columns(columns, self._keys, self._index)
         if (misfits := self.misfits) is None:
             return table
@@ -243,6 +259,8 @@ class Columns(Table):
                 p if MISFITS in p._columns else p.with_columns({MISFITS: no_misfits(len(p))})
                 for p in parts
             ]
+        if len({MEMBERS in part._columns for part in parts}) > 1:
+            parts = [part.with_members(None) for part in parts]
         for other in parts[1:]:
             if other._columns.keys() != parts[0]._columns.keys():
                 raise DataError(

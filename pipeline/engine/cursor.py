@@ -13,7 +13,12 @@ from pipeline.errors import DataError
 
 
 def blocks_of(
-    steps: Steps, start: Position, name: str, workers: Workers, locate: Callable[[Any], str]
+    steps: Steps,
+    start: Position,
+    name: str,
+    workers: Workers,
+    locate: Callable[[Any], str],
+    on_skip: Callable[[Table], None] | None,
 ) -> Iterator[Block]:
     """The blocks after `start`. `steps` must begin at its state; its rows are skipped here."""
     state, skip, *expected = start
@@ -38,6 +43,8 @@ def blocks_of(
             state, since_state = step.state, 0
         block = Block(step.table, start, (state, since_state), step.counts, step.ends_pass)
         done += rows
+        if skip and on_skip:
+            on_skip(block.head(skip).table)
         if skip > rows:
             skip -= rows
         elif skip:
@@ -54,7 +61,7 @@ def _key_at(table: Table, row: int) -> list[int]:
 def _other_rows(
     name: str, key: list[int], found: list[int] | None, locate: Callable[[Any], str]
 ) -> ValueError:
-    then, now = (locate(np.array([*each, 0])) if each else "nothing" for each in (key, found))
+    then, now = (locate(np.array([*each, 0, 0])) if each else "nothing" for each in (key, found))
     return ValueError(
         f"the state does not fit this dataset: where {name} gave {then}, it now gives {now}. A"
         " function before it keeps other examples or gives other lengths, or the data has changed"

@@ -1,6 +1,6 @@
 """Keeps a column's dtype the same from one block to the next."""
 
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import numpy as np
 
@@ -8,14 +8,6 @@ from pipeline.columns import Bytes, Ragged
 from pipeline.columns.values import Column
 
 _NUMBERS = "biufc"
-
-
-@runtime_checkable
-class SettlesDtypes(Protocol):
-    """A stage whose first block decides the dtypes. They are saved with the iterator's state."""
-
-    @property
-    def dtypes(self) -> dict[str, str]: ...
 
 
 class DtypeChange(Exception):

@@ -1,7 +1,8 @@
 """Digests of a few rows, by which saved state notices data that is not in files and has changed."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import numpy as np
 
@@ -14,10 +15,10 @@ Sample = dict[str, str]  # Such as {"the number of rows": "9", "row 4": "<a dige
 _MOST_OBJECTS = 64  # Python objects are slow to go through.
 
 
-@runtime_checkable
-class Sampled(Protocol):
+class Sampled(ABC):
     """A stage that brings in data which its parameters do not identify."""
 
+    @abstractmethod
     def sample(self, workers: Workers, like: Sample | None) -> Sample:
         """A description of the data. Given one that was saved, it describes the same places."""
 

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
 import numpy as np
 
 from pipeline.columns.hashing import scramble
-from pipeline.columns.table import Columns, Table
+from pipeline.columns.table import SPAN, Columns, Table
 from pipeline.columns.values import Spec, spec_of_batches
 from pipeline.engine.block import START, Cursor, Position, Steps
 from pipeline.engine.cursor import blocks_of, never_idle
@@ -32,6 +32,8 @@ class Request(NamedTuple):
     shuffle_seed: int | None = None  # Asks the source for its chunks in a random order.
     chunks: range | None = None  # Asks for only these of `Stage.chunks`.
     sharded: bool = False  # A later `shard` keeps only a part, so values should be copied late.
+    # Is told of the rows that resuming skips, because they were delivered before.
+    on_skip: Callable[[Table], None] | None = None
 
     def in_order(self) -> Request:
         return self._replace(shuffle_seed=None)
@@ -132,7 +134,9 @@ class Stage(ABC):
             request = request.in_order()
         steps = self.steps(request, start[0])
         try:
-            blocks = blocks_of(steps, start, self.name, request.workers, self.locate)
+            blocks = blocks_of(
+                steps, start, self.name, request.workers, self.locate, request.on_skip
+            )
             yield from never_idle(blocks, self.name) if self.facts.endless else blocks
         finally:
             if hasattr(steps, "close"):
@@ -152,7 +156,7 @@ class Stage(ABC):
 
     def row_seeds(self, seed: int, table: Table) -> np.ndarray:
         """A uint64 for each row that depends on the seed, this stage, the pass and the example."""
-        return scramble(np.full(len(table), self.seed_for(seed), np.uint64), *table.keys.T)
+        return scramble(np.full(len(table), self.seed_for(seed), np.uint64), *table.keys.T[:SPAN])
 
     def bad_row(self, table: Table, row: int, cause: str) -> DataError:
         return DataError(f"{self.locate(table.take(slice(row, row + 1)).keys[0])}: {cause}")
@@ -192,26 +196,38 @@ class Indexable(Protocol):
         """The outputs in a range that lies within `length`, or None if it cannot reach them."""
 
 
-@runtime_checkable
-class Storing(Protocol):
+class Storing(ABC):
     """A stage that may keep its output on disk."""
 
     @property
+    @abstractmethod
     def stores(self) -> bool:
         """False if it is set to pass its input through."""
 
     @property
+    @abstractmethod
     def last_written(self) -> dict[int, Table]:
         """While it is being written, the latest row under its number."""
 
+    @abstractmethod
     def reading_as_source(self, workers: Workers) -> Stage:
         """This stage, written now if need be, so that it has chunks and keys as a source has."""
 
+    @abstractmethod
     def as_source(self, workers: Workers | None) -> Stage | None:
         """The source that reads what it stored, which `workers` write first if need be.
 
         It is None if nothing is stored, or nothing yet and there are no `workers`.
         """
+
+
+@runtime_checkable
+class Settling(Protocol):
+    """A stage that decides something once, from its first rows, such as its columns' dtypes."""
+
+    @property
+    def settled(self) -> dict[str, Any]:
+        """The decisions, in JSON's types. The iterator saves and restores them with its state."""
 
 
 def slice_of(stage: Stage, start: int, stop: int) -> Table | None:

@@ -66,22 +66,21 @@ def _flattened(value: Any, name: str = "") -> Iterator[tuple[str, str]]:
     yield name, text
 
 
-def check_recipe(saved: list[Entry], now: list[Entry], *, any_ranks: bool) -> None:
-    """With `any_ranks`, the last `shard` may differ."""
-    advice = ". To go on under a changed recipe, pass the old dataset as saved_by="
+def difference_of_recipes(
+    saved: list[Entry], now: list[Entry], any_ranks: bool = False
+) -> str | None:
+    """The first difference, in words. With `any_ranks`, the last `shard` may differ."""
     names, saved_names = ([name for _, name, _ in entries] for entries in (now, saved))
     if names != saved_names:
-        raise ValueError(
-            f"the state was saved from other stages: {', '.join(saved_names)};"
-            f" this dataset has {', '.join(names)}{advice}"
-        )
+        return f"it had other stages: {', '.join(saved_names)}; it now has {', '.join(names)}"
     free = max(i for i, name in enumerate(names) if name == "shard") if any_ranks else None
     for number, ((place, name, old), (_, _, new)) in enumerate(zip(saved, now, strict=True)):
         if number != free and (keys := [k for k in {**old, **new} if old.get(k) != new.get(k)]):
             changes = (
                 f"{k} was {old.get(k, 'unset')} and is now {new.get(k, 'unset')}" for k in keys
             )
-            raise does_not_fit(f"{place}{name} had other parameters: {'; '.join(changes)}{advice}")
+            return f"{place}{name} had other parameters: {'; '.join(changes)}"
+    return None
 
 
 # The data.

@@ -10,15 +10,22 @@ from operator import length_hint
 from time import perf_counter
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from pipeline.columns.groups import members_of
 from pipeline.columns.table import EMPTY
 from pipeline.engine.block import START, Block, Counts, Position, add_counts
+from pipeline.engine.checks import whole
 from pipeline.engine.pool import Stopped
 from pipeline.engine.stage import Stage, outputs_of
 from pipeline.engine.threads import Workers
 from pipeline.iteration.checkpointers import DecodableState
+from pipeline.iteration.delivered import delivered_counts, origin_of
 from pipeline.iteration.outputs import ReadAhead, gathered_blocks
 from pipeline.iteration.run import Run
-from pipeline.iteration.state import loaded, saved_form
+from pipeline.iteration.skipping import skipped
+from pipeline.iteration.state import State, loaded, saved_form
+from pipeline.planner.continuing import Carried
 
 
 class _Current(NamedTuple):
@@ -26,7 +33,7 @@ class _Current(NamedTuple):
 
     block: Block
     rows: Iterator[dict[str, Any]]  # Over a list, so taking a row and counting it are one act.
-    counts: Counts  # Up to and including this block.
+    counts: Counts  # They include this block's, but not what has been delivered of it.
     first_step: int | None
 
     @classmethod
@@ -44,6 +51,17 @@ class _Current(NamedTuple):
     @property
     def step(self) -> int | None:
         return None if self.first_step is None else self.first_step + self.delivered
+
+    def records(self, start: int, stop: int) -> np.ndarray:
+        """Those of the examples in a range of the block's rows; see `columns/members.py`."""
+        return members_of(self.block.table)[start:stop].values
+
+    def all_counts(self, run: Run) -> Counts:
+        if not self.delivered:
+            return self.counts
+        return add_counts(
+            self.counts, delivered_counts(self.records(0, self.delivered), run.mixture)
+        )
 
 
 class DatasetIterator:
@@ -77,7 +95,7 @@ class DatasetIterator:
             self._follows = False
             block = next(self._blocks or iter(()))
             rows = iter(outputs_of(self._run.planned, block.table))
-            counts = add_counts(current.counts, block.counts)
+            counts = add_counts(current.all_counts(self._run), block.counts)
             self._current = _Current(block, rows, counts, current.step)
             self._follows = True
         except (StopIteration, Stopped):
@@ -116,15 +134,62 @@ class DatasetIterator:
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last output delivered, as a small dict that JSON can hold."""
-        current = self._current
-        return saved_form(self._run.state_at(current.position, {**current.counts}, current.step))
+        current, run = self._current, self._run
+        return saved_form(run.state_at(current.position, {**current.all_counts(run)}, current.step))
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Goes on from a saved place. Raises `ValueError` if the recipe or the data has changed."""
+    def load_state_dict(self, state: Mapping[str, Any], *, saved_by: Any = None) -> None:
+        """Goes on from a saved place. Raises `ValueError` if the recipe or the data has changed.
+
+        To change the recipe midway, pass the dataset that saved the state as `saved_by`. Whatever
+        it had not delivered of the sources that both have then comes first.
+        """
         saved = loaded(state)
-        self._run = self._run.restored(saved)
-        self._move_to(saved.position, saved.counts, saved.step)
+        if saved_by is None:
+            self._run, position = self._run.restored(saved), saved.position
+        else:
+            self._run, position = self._changed_from(saved_by, saved)
+        self._move_to(position, saved.counts, saved.step)
         self._closed = False
+
+    def _changed_from(self, dataset: Any, saved: State) -> tuple[Run, Position]:
+        from pipeline.iteration.changes import carried_over
+
+        if not isinstance(recipe := getattr(dataset, "_stage", None), Stage):
+            raise TypeError(f"saved_by must be the Dataset that saved the state, not {dataset!r}")
+        old = Run(recipe.refreshed(), self._run.threads, self._run.epoch, self._run.worker)
+        old, new = old.restored(saved), self._run.with_history(saved.order, Carried())
+        return new.with_history(saved.order, carried_over(old, saved.position, new)), START
+
+    def seek(self, step: int) -> None:
+        """Makes output number `step`, counted from 0, the next, without building earlier ones."""
+        step, current, run = whole("step", step, 0), self._current, self._run
+        if current.step is None or step < current.step:
+            if run.carried.sources:
+                raise ValueError(
+                    "seek: a run whose recipe has changed can only seek forwards; load an earlier"
+                    " state first"
+                )
+            current = _Current.at(START, {}, 0)
+        self._stop()
+        with Workers(self._ahead.threads) as workers:
+            rows = step - (current.step or 0)
+            position, counts = skipped(run.planned, run.request(workers), current.position, rows)
+        self._move_to(position, add_counts(current.all_counts(run), counts), step)
+        self._closed = False
+
+    @property
+    def step(self) -> int | None:
+        """The number of the next output. It is None after loading a state of format 1."""
+        return self._current.step
+
+    def origins(self) -> list[dict[str, Any]]:
+        """Where each example of the last output came from, in the order that `unpack` has.
+
+        Each is a dict such as `{"source": "web", "file": "/data/a.jsonl", "line": 7}`.
+        """
+        if not (row := self._current.delivered):
+            raise ValueError("origins describes the last output; call it just after next()")
+        return [origin_of(self._run.planned, each) for each in self._current.records(row - 1, row)]
 
     # These three are what Grain's checkpoint handler for Orbax calls.
 
@@ -141,10 +206,11 @@ class DatasetIterator:
     def stats(self) -> dict[str, Any]:
         """What was read, filtered and cut to make the outputs so far, and where the time went.
 
-        Counts move a block or a window at a time, and are exact at the end.
+        The counts that begin with "delivered" are exact at every step. The others move a block or
+        a window at a time, and are exact at the end.
         """
         stats: dict[str, Any] = {"filtered": {}}
-        for key, count in sorted(self._current.counts.items()):
+        for key, count in sorted(self._current.all_counts(self._run).items()):
             group, slash, name = key.partition("/")
             if not slash:
                 stats[key] = count
@@ -157,7 +223,8 @@ class DatasetIterator:
     def close(self) -> None:
         """Ends the threads and closes the files. The state and `stats` stay readable."""
         self._closed = True
-        self._move_to(self._current.position, self._current.counts, self._current.step)
+        current = self._current
+        self._move_to(current.position, current.all_counts(self._run), current.step)
 
     def __enter__(self) -> DatasetIterator:
         return self

@@ -4,6 +4,7 @@ from collections.abc import Generator, Iterator
 from contextlib import closing
 from typing import NamedTuple
 
+from pipeline.columns.groups import members_of
 from pipeline.columns.table import Columns, Table
 from pipeline.engine.block import BLOCK_BYTES, START, Block, Position, split_blocks
 from pipeline.engine.stage import Request, Stage
@@ -23,7 +24,10 @@ class ReadAhead(NamedTuple):
 def gathered_blocks(
     stage: Stage, request: Request, ahead: ReadAhead, position: Position = START
 ) -> Iterator[Block]:
-    """The stage's blocks with their plans carried out, in arrays that belong to the caller."""
+    """The stage's blocks with their plans carried out, in arrays that belong to the caller.
+
+    Every table knows its `members`.
+    """
 
     def planned() -> Generator[Block, None, None]:
         with closing(stage.open(request, position)) as blocks:
@@ -36,7 +40,10 @@ def gathered_blocks(
         return max(size / _READY_BYTES, 1 / _READY_BLOCKS)
 
     def gather(block: Block) -> Block:
-        return block._replace(table=handed_over(block.table))
+        table = handed_over(block.table)
+        return block._replace(
+            table=table.with_members(members_of(table, stage.facts.level != "examples"))
+        )
 
     return request.workers.map_ahead(gather, planned(), "gather", share)
 

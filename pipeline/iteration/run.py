@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from pipeline.engine.block import Position
-from pipeline.engine.dtypes import SettlesDtypes
-from pipeline.engine.stage import Request, Stage
+from pipeline.engine.stage import Request, Settling, Stage
 from pipeline.engine.threads import Workers
-from pipeline.iteration.identity import Entry, check_recipe, data_of, recipe_of
+from pipeline.iteration.delivered import last_mixture
+from pipeline.iteration.identity import (
+    Entry,
+    data_of,
+    difference_of_recipes,
+    does_not_fit,
+    recipe_of,
+)
 from pipeline.iteration.state import State
+from pipeline.planner.continuing import Carried, with_carried
 from pipeline.planner.planner import LATEST_ORDER, plan
+from pipeline.stages.order.mix import Mix
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,9 +30,15 @@ class Run:
     epoch: int = 0  # It gives this pass of `repeat`.
     worker: tuple[int, int] | None = None  # The number of processes that take turns, and its index.
     order: int = LATEST_ORDER
+    carried: Carried = field(default_factory=Carried)
 
     @cached_property
     def planned(self) -> Stage:
+        return with_carried(self.plain_plan, self.carried)
+
+    @cached_property
+    def plain_plan(self) -> Stage:
+        """The plan of the recipe, without anything that an earlier recipe left."""
         with Workers(self.threads) as workers:
             return plan(self.recipe, workers, worker=self.worker, order=self.order)
 
@@ -32,20 +46,23 @@ class Run:
         return Request(workers, self.epoch, self.epoch)
 
     def state_at(self, position: Position, counts: dict[str, int], step: int | None) -> State:
-        with Workers(0) as workers:
-            data = data_of(self.planned, workers)
+        data = data_of(self.planned, Workers(self.threads))  # Without `saved`, it starts no thread.
         identity = {"recipe": self._entries, "any ranks": self._any_ranks, "data": data}
-        return State(position, counts, step, self.order, self._dtypes, identity)
+        return State(position, counts, step, self.order, self._settled, identity, self.carried)
 
     def restored(self, state: State) -> Run:
         """The run in which `state` is a place. Raises if that has another recipe or other data."""
         if state.order > LATEST_ORDER:
             raise ValueError("the state was saved by a later release; upgrade input-pipeline")
-        run = self if state.order == self.order else replace(self, order=state.order)
+        run = self.with_history(state.order, state.carried)
         run._check(state.identity)
-        for own, saved in zip(run._dtypes, state.dtypes, strict=False):
+        for own, saved in zip(run._settled, state.settled, strict=False):
             own.update(saved)
         return run
+
+    def with_history(self, order: int, carried: Carried) -> Run:
+        is_same = order == self.order and not (carried.sources or self.carried.sources)
+        return self if is_same else replace(self, order=order, carried=carried)
 
     def _check(self, identity: dict[str, Any]) -> None:
         if "version 1" in identity:
@@ -55,7 +72,9 @@ class Run:
             check_digests(identity["version 1"], unbuilt, self.epoch)
             return
         any_ranks = identity["any ranks"] and self._any_ranks
-        check_recipe(identity["recipe"], self._entries, any_ranks=any_ranks)
+        if cause := difference_of_recipes(identity["recipe"], self._entries, any_ranks):
+            advice = "To go on under a changed recipe, pass the old dataset as saved_by="
+            raise does_not_fit(f"{cause}. {advice}")
         with Workers(self.threads) as workers:
             data_of(self.planned, workers, identity["data"])
 
@@ -71,5 +90,9 @@ class Run:
         return entries + ([("", "epoch", {"number": str(self.epoch)})] if self.epoch else [])
 
     @cached_property
-    def _dtypes(self) -> list[dict[str, str]]:
-        return [each.dtypes for each in self.planned.lineage() if isinstance(each, SettlesDtypes)]
+    def _settled(self) -> list[dict[str, Any]]:
+        return [each.settled for each in self.planned.lineage() if isinstance(each, Settling)]
+
+    @cached_property
+    def mixture(self) -> Mix | None:
+        return last_mixture(self.planned)

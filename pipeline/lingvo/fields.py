@@ -8,7 +8,7 @@ import numpy as np
 
 from pipeline.columns import Ragged
 from pipeline.columns.gather import Placement
-from pipeline.columns.groups import Batches, Packed
+from pipeline.columns.groups import Batches, Packed, members_of
 from pipeline.columns.spans import offsets_of, span_indices
 from pipeline.columns.table import Columns, Table
 from pipeline.columns.values import Spec, as_sequences, object_column
@@ -79,7 +79,7 @@ class Fields(RowWise):
             name: object_column(map(rows.__getitem__, cuts))
             for name, rows in sorted(self._fields(pairs, counts).items())
         }
-        return Columns(columns, table.keys), NO_COUNTS
+        return Columns(columns, table.keys).with_members(members_of(table)), NO_COUNTS
 
     def _check_segments(self, pairs: Columns, counts: np.ndarray) -> None:
         numbers = np.arange(counts.max() + 1)

@@ -17,7 +17,7 @@ from pipeline.engine.block import START, Counts, Step, Steps, add_counts
 from pipeline.engine.checks import one_of
 from pipeline.engine.facts import Facts
 from pipeline.engine.fields import SETTING
-from pipeline.engine.stage import Request, Stage, Transform, slice_of
+from pipeline.engine.stage import Request, Stage, Storing, Transform, slice_of
 from pipeline.engine.threads import Workers
 from pipeline.snapshot.fingerprint.digest import Fingerprint
 from pipeline.snapshot.fingerprint.recipe import Recipe
@@ -47,7 +47,7 @@ MODES = ("auto", "read", "write", "passthrough")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Snapshot(Transform):
+class Snapshot(Transform, Storing):
     """Its rows are keyed by their number, which is known on every pass."""
 
     name = "snapshot"

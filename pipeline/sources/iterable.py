@@ -15,7 +15,7 @@ from pipeline.columns.table import EMPTY, PLACE, Columns, make_keys
 from pipeline.columns.values import Column, kind_of, object_column, spec_of
 from pipeline.engine.block import BLOCK_BYTES
 from pipeline.engine.facts import Facts
-from pipeline.engine.samples import Sample, digest_of_values
+from pipeline.engine.samples import Sample, Sampled, digest_of_values
 from pipeline.engine.stage import Request, Stage
 from pipeline.engine.threads import Workers
 from pipeline.errors import DataError
@@ -26,7 +26,7 @@ _PIECE_ROWS = 256  # Few enough that a slow generator's first example comes soon
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class FromIterable(SequentialSource):
+class FromIterable(SequentialSource, Sampled):
     """One chunk. Its first examples settle each column's kind and dtype."""
 
     name = "from_iterable"

@@ -66,7 +66,7 @@ def test_restoring_costs_a_buffer_and_not_the_position(tmp_path):
     path = write_lines(tmp_path / "lines.txt", range(10_000))
     dataset = pipeline.read_text(path).map(lambda e: calls.append(1) or e).shuffle(buffer_size=100)
     state = state_after(dataset, 9000)
-    assert len(json.dumps(state)) < 400
+    assert len(json.dumps(state)) < 600
     iterator = iter(dataset)
     iterator.load_state_dict(state)
     calls.clear()

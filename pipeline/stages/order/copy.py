@@ -159,7 +159,7 @@ def _read_into_memory(examples: Columns) -> Columns:
         column: Any = examples.settled_column(name)
         stays = is_deferred(column) and not column.has_short_rows
         columns[name] = column if stays else collected(column)
-    return Columns(columns, examples.keys)
+    return Columns(columns, examples.keys).with_members(examples.members)
 
 
 def _with_stores(table: Table, change: Callable[[Any], Any]) -> Table:
@@ -170,7 +170,7 @@ def _with_stores(table: Table, change: Callable[[Any], Any]) -> Table:
         for name, column in columns.items():
             if isinstance(column, Scattered):
                 columns[name] = replace(column, stores=list(map(change, column.stores)))
-        return Columns(columns, examples.keys)
+        return Columns(columns, examples.keys).with_members(examples.members)
 
     return with_examples(table, changed)
 

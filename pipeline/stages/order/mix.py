@@ -131,8 +131,8 @@ class Mix(Stage):
                         horizon = min(horizon, latest)
                     elif self.stop == "first":
                         end = min(end, latest)
-                if not self.dtypes:
-                    self.dtypes.update(common_dtypes([feed.table for feed in feeds]))
+                if not self.settled:
+                    self.settled.update(common_dtypes([feed.table for feed in feeds]))
                 taken = [feed.take_until(min(horizon, end)) for feed in feeds]
                 tables, moments, counts = zip(*taken, strict=True)
                 for feed in feeds:
@@ -144,20 +144,20 @@ class Mix(Stage):
                 yield Step(table, tuple(progress), add_counts(*counts))
 
     @cached_property
-    def dtypes(self) -> dict[str, str]:
+    def settled(self) -> dict[str, str]:
         """The dtypes that hold the values of all the sources, for steps that lack some of them."""
         return {}
 
     def _with_one_dtype(self, table: Table) -> Table:
         if not (
-            odd := [n for n, d in common_dtypes([table]).items() if self.dtypes.get(n, d) != d]
+            odd := [n for n, d in common_dtypes([table]).items() if self.settled.get(n, d) != d]
         ):
             return table
 
         def cast(rows: Columns) -> Columns:
             try:
                 return rows.with_columns(
-                    {n: with_settled_dtype(self.dtypes, n, rows[n]) for n in odd}
+                    {n: with_settled_dtype(self.settled, n, rows[n]) for n in odd}
                 )
             except DtypeChange as change:
                 raise self.bad_row(rows, change.row, str(change)) from None

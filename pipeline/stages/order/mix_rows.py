@@ -12,7 +12,8 @@ import numpy as np
 
 from pipeline.columns import Ragged
 from pipeline.columns.gather import EXAMPLE_MASK, SEGMENT_IDS
-from pipeline.columns.groups import Batches, Groups, Packed
+from pipeline.columns.groups import Batches, Groups, Packed, members_of
+from pipeline.columns.members import tokens_of
 from pipeline.columns.spans import offsets_of
 from pipeline.columns.table import SOURCE, Columns, Table
 from pipeline.columns.values import object_column
@@ -28,17 +29,7 @@ def tokens_in(table: Table, level: Level) -> np.ndarray:
     """For each row, the length of its sequences of ids, or of frames if it has no ids."""
     if isinstance(table, Groups):
         return table.totals(tokens_in(table.members, _members_level(table)))
-    rows = table.gather()
-    if stems := stems_of_segments(rows.kinds, level):
-        first = next(rows.take(slice(0, 1)).rows(), {})
-        ids = [stem for stem in stems if np.asarray(first.get(stem, 0)).dtype.kind in "iu"]
-        segments = (rows[stem + SEGMENT_IDS] for stem in ids or stems)
-        lengths = [np.fromiter(map(np.count_nonzero, each), np.int64) for each in segments]
-    else:
-        names, spec = [name for name, kind in rows.kinds.items() if kind == "sequence"], rows.spec()
-        ids = [name for name in names if np.dtype(spec[name].dtype).kind in "iu"]
-        lengths = list(map(rows.lengths, ids or names))
-    return sum(lengths, np.zeros(len(rows), np.int64))
+    return tokens_of(table.gather(), level != "examples")
 
 
 def stems_of_segments(names: Iterable[str], level: Level) -> list[str]:
@@ -84,6 +75,11 @@ class Marker:
             return replace(table, members=members)
         rows, keys = table.gather(), table.keys.copy()
         keys[:, SOURCE] = keys[:, SOURCE] * self._sources + self._source
+        if level != "examples":
+            members = members_of(rows, laid_out=True)
+            records = members.values.copy()
+            records[:, SOURCE] = records[:, SOURCE] * self._sources + self._source
+            rows = rows.with_members(Ragged(records, members.offsets))
         if not self._column:
             return rows.with_columns({}, keys)
         if level == "examples":

@@ -49,7 +49,8 @@ class Repeat(Transform):
                 epoch=nested_pass(request.epoch, done),
                 order_epoch=nested_pass(request.order_epoch, done),
             )
-            empty = position is None
+            # A changed run may have nothing left of its first pass, but more in the next.
+            empty = position is None and done > 0
             with closing(self.upstream.open(this_pass, position)) as blocks:
                 for block in blocks:
                     # A filter may let nothing through in one pass and something in the next.

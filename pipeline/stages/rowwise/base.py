@@ -82,7 +82,7 @@ class RowWise(Transform):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class _Renaming(RowWise):
+class Renaming(RowWise):
     @abstractmethod
     def names(self, kinds: Kinds) -> dict[str, str]:
         """The new name of each column that is kept."""
@@ -111,7 +111,7 @@ class _Renaming(RowWise):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Select(_Renaming):
+class Select(Renaming):
     name = "select"
     columns: tuple[str, ...]
 
@@ -130,7 +130,7 @@ class Select(_Renaming):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Rename(_Renaming):
+class Rename(Renaming):
     name = "rename"
     columns: Mapping[str, str]
 

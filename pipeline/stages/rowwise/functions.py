@@ -54,10 +54,10 @@ class _Calling(Transform):
         return given.row_wise(varies_by_pass=given.varies_by_pass or self.seed is not None)
 
     def refreshed(self) -> Stage:
-        return replace(self, upstream=self.upstream.refreshed())  # With new, empty `dtypes`.
+        return replace(self, upstream=self.upstream.refreshed())  # With nothing `settled`.
 
     @cached_property
-    def dtypes(self) -> dict[str, str]:
+    def settled(self) -> dict[str, str]:
         """The dtype of each column of numbers that the function returns, as it first did."""
         return {}
 
@@ -191,19 +191,19 @@ class Map(_PerRow):
             for name in names:
                 values = [result[name] for result in results]
                 if self.facts.level == "batches":
-                    values = batches_with_settled_dtype(self.dtypes, name, values)
+                    values = batches_with_settled_dtype(self.settled, name, values)
                     columns[name] = object_column(values)
                 else:
                     fixed = kinds.get(name) == "fixed" and shapes[name].shape != ()
                     column = as_column(name, values, fixed=fixed)
-                    columns[name] = with_settled_dtype(self.dtypes, name, column)
+                    columns[name] = with_settled_dtype(self.settled, name, column)
         except DtypeChange as change:
             if odd := change.row:
                 yield from self.collect(block.head(odd), table.take(slice(0, odd)), results[:odd])
             raise self.bad_row(table, odd, f"in map, {change}") from None
         if misfits is not None:
             columns[MISFITS] = misfits
-        yield block.step(Columns(columns, table.keys))
+        yield block.step(Columns(columns, table.keys).with_members(table.members))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -281,12 +281,14 @@ class MapBlocks(_Calling):
             keys = salted(keys[np.arange(rows) * len(table) // max(rows, 1)], np.arange(rows))
         try:
             columns = {
-                name: with_settled_dtype(self.dtypes, name, c) for name, c in columns.items()
+                name: with_settled_dtype(self.settled, name, c) for name, c in columns.items()
             }
         except DtypeChange as change:
             raise DataError(f"{self.locate(keys[change.row])}: in map_blocks, {change}") from None
+        members = table.members if rows == len(table) else None
         return block.step(
-            Columns(columns, keys), {"filtered/map_blocks": max(0, len(table) - rows)}
+            Columns(columns, keys).with_members(members),
+            {"filtered/map_blocks": max(0, len(table) - rows)},
         )
 
 

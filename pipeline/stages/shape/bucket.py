@@ -1,7 +1,7 @@
 """Bucketing: batches of examples of similar length."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
@@ -15,7 +15,7 @@ from pipeline.engine.block import NO_COUNTS, START, Block, Counts, Position, Ste
 from pipeline.engine.checks import need_sequences, one_of
 from pipeline.engine.facts import Facts, Kinds
 from pipeline.engine.needs import Needs, arrays_among
-from pipeline.engine.stage import Request
+from pipeline.engine.stage import Request, Stage
 from pipeline.engine.windows import WINDOW_BYTES, WINDOW_ROWS, WindowReader
 from pipeline.plans.buckets import BucketPlan, Sorter, choose_bounds, plan_buckets
 from pipeline.stages.shape.batch import Batching
@@ -62,10 +62,13 @@ class _Queues:
         for _ in range(oldest):
             self.windows.popleft()
 
-    def keep_last(self, counts: Sequence[int]) -> None:
+    def keep_last(self, counts: Sequence[int], on_skip: Callable[[Table], None] | None) -> None:
         """Keeps the last `counts[b]` examples of each bucket b."""
         last = [np.flatnonzero(self.buckets == b)[-n:] for b, n in enumerate(counts) if n]
-        self.keep(np.sort(np.concatenate([self.buckets[:0], *last])))
+        kept = np.sort(np.concatenate([self.buckets[:0], *last]))
+        if on_skip:
+            on_skip(self.table.take(np.delete(np.arange(len(self.table)), kept)))
+        self.keep(kept)
 
     def overdue(self, limits: np.ndarray) -> np.ndarray:
         """Whether each bucket has waited too long, and still cannot fill a batch."""
@@ -149,15 +152,18 @@ class Bucket(Batching):
         table, counts = fit(self, table, dict.fromkeys(names, limit), self.overlong)
         return table, np.maximum.reduce([table.lengths(name) for name in names]), counts
 
+    def refreshed(self) -> Stage:
+        return replace(self, upstream=self.upstream.refreshed())  # With nothing `settled`.
+
     @cached_property
-    def _chosen(self) -> list[int]:
-        """Bounds chosen in the first pass. Later passes keep them, and so keep their shapes."""
-        return []
+    def settled(self) -> dict[str, Any]:
+        """The bounds chosen in the first pass. Later passes keep them, and so their shapes."""
+        return {}
 
     def _choose_bounds(self, request: Request, lengths: np.ndarray) -> list[int]:
         if request.epoch or request.order_epoch:
-            if self._chosen:
-                return self._chosen
+            if self.settled:
+                return self.settled["bounds"]
             with WindowReader(
                 self.upstream, Request(request.workers), None, needs=self._needs
             ) as reader:
@@ -165,8 +171,8 @@ class Bucket(Batching):
                 while not len(lengths) and reader.more():
                     window = reader.read(WINDOW_ROWS, self.window_bytes or WINDOW_BYTES)
                     lengths = self._accept(window)[1]
-        self._chosen[:] = choose_bounds(lengths, self.num_buckets or DEFAULT_BUCKETS) or [1]
-        return list(self._chosen)
+        self.settled["bounds"] = choose_bounds(lengths, self.num_buckets or DEFAULT_BUCKETS) or [1]
+        return self.settled["bounds"]
 
     def _with_longer_bounds(self, bounds: list[int]) -> list[int]:
         """Later examples may be longer than any that the bounds were chosen for."""
@@ -191,7 +197,7 @@ class Bucket(Batching):
                 sorter, counts = self._enqueue(request, window, sorter, queues)
                 if replay:
                     replay -= 1
-                    queues.keep_last(queued)
+                    queues.keep_last(queued, request.on_skip)
                     continue
                 ends = last and not (self.across_passes and window.ends_pass)
                 batches, dropped = self._dequeue(queues, sorter, ends)

@@ -5,8 +5,9 @@ from collections.abc import Collection, Mapping
 import numpy as np
 
 from pipeline.columns.losses import LABELS, LOSS_MASKS, has_loss
+from pipeline.columns.members import spans, starts_and_stops
 from pipeline.columns.spans import span_indices
-from pipeline.columns.table import Columns, salted
+from pipeline.columns.table import SPAN, Columns, salted
 from pipeline.columns.values import as_sequences
 from pipeline.engine.block import NO_COUNTS, Counts
 from pipeline.engine.stage import Stage
@@ -40,7 +41,7 @@ def fit(
     pieces = np.maximum.reduce([-(-lengths[name] // limit) for name, limit in limits.items()])
     table, number = repeat_examples(table, np.maximum(pieces, 1))
     ranges = {name: (number * limit, (number + 1) * limit) for name, limit in limits.items()}
-    return cut_sequences(table, ranges), {"examples_split": count}
+    return as_pieces(table, ranges), {"examples_split": count}
 
 
 def _check_aligned(stage: Stage, table: Columns, limits: Mapping[str, int], row: int) -> None:
@@ -85,6 +86,17 @@ def repeat_examples(table: Columns, times: np.ndarray) -> tuple[Columns, np.ndar
     number = span_indices(0, times)
     table = table.take(np.repeat(np.arange(len(table)), times))
     return table.with_columns({}, salted(table.keys, number)), number
+
+
+def as_pieces(
+    table: Columns, ranges: Mapping[str, tuple[np.ndarray | int, np.ndarray | int]]
+) -> Columns:
+    """As `cut_sequences` of matching columns, and notes in the keys which tokens each row has."""
+    name, (start, stop) = next(iter(ranges.items()))
+    keys = table.keys.copy()
+    first, last = starts_and_stops(keys[:, SPAN])  # An example may be a piece already.
+    keys[:, SPAN] = spans(first + start, np.where(stop < table.lengths(name), first + stop, last))
+    return cut_sequences(table, ranges).with_columns({}, keys)
 
 
 def cut_sequences(

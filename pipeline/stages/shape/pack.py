@@ -20,7 +20,7 @@ from pipeline.plans.dense import plan_dense
 from pipeline.plans.ordered import plan_ordered
 from pipeline.stages.shape.overlong import (
     OVERLONG,
-    cut_sequences,
+    as_pieces,
     fit,
     repeat_examples,
     truncation_parameters,
@@ -95,6 +95,9 @@ class Pack(Transform):
         position, mark = state or (START, 0)
         needs = Needs(self, lambda _: dict.fromkeys(self._widths, "numbers"))
         with WindowReader(self.upstream, request, position, needs=needs) as reader:
+            if request.on_skip and self.strategy == "concat" and mark and reader.fill(1):
+                delivered = dict.fromkeys(self._widths, (0, mark))
+                request.on_skip(as_pieces(reader.peek(1).gather(), delivered))
             while reader.more():
                 table, last = self._window(reader)
                 rows: Table = table
@@ -165,7 +168,5 @@ class Pack(Transform):
         table, number = repeat_examples(table.take(slice(0, count)), pieces)
         row = np.repeat(first_row, pieces) + number
         start = row * width - np.repeat(starts, pieces)
-        table = cut_sequences(
-            table, dict.fromkeys(self._widths, (np.maximum(start, 0), start + width))
-        )
+        table = as_pieces(table, dict.fromkeys(self._widths, (np.maximum(start, 0), start + width)))
         return self._packed(table, np.bincount(row, minlength=rows)), used, left

@@ -61,17 +61,21 @@ class DealBatches(Dealing):
                     block = reader.read_groups(self.num_shards)
                 dealt = [(ranks, done) for ranks, done in history if done]
                 held_bytes = int(block.table.row_bytes().sum()) if self.held else 0
-                for step in self._deal(block, reader.exhausted, dealt):
+                for step in self._deal(request, block, reader.exhausted, dealt):
                     yield step._replace(table=step.table.trimmed(held_bytes))
                 extent, history = None, ()
 
-    def _deal(self, block: Block, last: bool, history: list[tuple[int, int]]) -> Iterator[Step]:
+    def _deal(
+        self, request: Request, block: Block, last: bool, history: list[tuple[int, int]]
+    ) -> Iterator[Step]:
         ranks, table = self.num_shards, block.table
         counts = NO_COUNTS if history else block.counts
         done = history.pop()[1] if history and history[-1][0] == ranks else 0
-        for earlier_ranks, rounds in history:
-            table = _in_rounds(table, earlier_ranks).take(slice(earlier_ranks * rounds, None))
-        table = _in_rounds(table, ranks).take(slice(ranks * done, None))
+        for earlier_ranks, rounds in (*history, (ranks, done)):
+            table = _in_rounds(table, earlier_ranks)
+            if request.on_skip:
+                request.on_skip(table.take(slice(0, earlier_ranks * rounds)))
+            table = table.take(slice(earlier_ranks * rounds, None))
         table, dropped = self.without_remainder(table)
         if len(table):
             yield Step(EMPTY, (block.start, (len(block.table), last), (*history, (ranks, done))))

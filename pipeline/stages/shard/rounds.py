@@ -8,7 +8,7 @@ import numpy as np
 
 from pipeline.columns import Ragged
 from pipeline.columns.gather import EXAMPLE_MASK, SEGMENT_IDS, SEGMENT_POS, blank
-from pipeline.columns.groups import Batches, G, Groups
+from pipeline.columns.groups import Batches, G, Groups, members_of
 from pipeline.columns.table import Columns, Table, join_tables
 from pipeline.columns.values import Column, element_type, object_column
 
@@ -27,11 +27,16 @@ def filled(table: Table, rows: int, fills: Mapping[str, Any]) -> Table:
     """Packed rows, followed by rows of padding until there are `rows`."""
     if isinstance(table, Groups):
         return with_fillers(table, rows)
-    last = table.gather().take(np.full(rows - len(table), len(table) - 1))
+    table = table.gather().with_members(members_of(table, laid_out=True))
+    last = table.take(np.full(rows - len(table), len(table) - 1))
     columns = {
         name: _blank_column(column, fills.get(name)) for name, column in last.columns.items()
     }
-    return join_tables([table, Columns(columns, last.keys)])
+    return join_tables([table, Columns(columns, last.keys).with_members(_none_of(last.members))])
+
+
+def _none_of(members: Ragged | None) -> Ragged | None:
+    return None if members is None else members.cut(0 * members.lengths, 0 * members.lengths)
 
 
 def _blank_column(column: Column, fill: Any) -> Column:
@@ -95,8 +100,10 @@ def padded_batch(round_: Columns, index: int, fills: Mapping[str, Any]) -> Colum
             height = max((np.shape(value)[:1] for value in batch.values()), default=())
             batch[EXAMPLE_MASK] = np.ones(height, bool)
     batch = _padded("", batches, batches[own], fills, real=own == index)
-    keys = round_.keys[own : own + 1]
-    return Columns({name: object_column([value]) for name, value in batch.items()}, keys)
+    like = round_.take(slice(own, own + 1))
+    members = members_of(like, laid_out=True)
+    columns = Columns({name: object_column([value]) for name, value in batch.items()}, like.keys)
+    return columns.with_members(members if own == index else _none_of(members))
 
 
 def _shows_padding(batch: Mapping[str, Any]) -> bool:
