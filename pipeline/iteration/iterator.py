@@ -209,7 +209,7 @@ class DatasetIterator:
         The counts that begin with "delivered" are exact at every step. The others move a block or
         a window at a time, and are exact at the end.
         """
-        stats: dict[str, Any] = {"filtered": {}}
+        stats: dict[str, Any] = {"filtered": {}, "delivered": {"examples": 0, "tokens": 0}}
         for key, count in sorted(self._current.all_counts(self._run).items()):
             group, slash, name = key.partition("/")
             if not slash:

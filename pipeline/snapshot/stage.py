@@ -76,7 +76,7 @@ class Snapshot(Transform, Storing):
 
     @property
     def chunks(self) -> range | None:
-        return self.source and self.source.chunks
+        return None if self.source is None else self.source.chunks
 
     @property
     def length(self) -> int | None:

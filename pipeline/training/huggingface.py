@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -26,6 +28,20 @@ class _Passes(TorchDataset):
     skipped = 0
     # Of a dataset with no length, a resumed Trainer counts the passes from 0 again.
     _passes_before = 0
+    # The Trainer gives every epoch one length, and would leave out the end of a longer one.
+    longest_epoch: int | None = None
+
+    def __len__(self) -> int:
+        return super().__len__() if self.longest_epoch is None else self.longest_epoch
+
+    def measure_epochs(self, args: Any) -> None:
+        """Finds the length of the longest epoch that training will reach, if they have lengths."""
+        with suppress(TypeError):
+            steps = max(1, self.length_in(0) // args.gradient_accumulation_steps)
+            epochs = math.ceil(
+                args.max_steps / steps if args.max_steps > 0 else args.num_train_epochs
+            )
+            self.longest_epoch = max(map(self.length_in, range(max(1, epochs))))
 
     def set_epoch(self, epoch: int) -> None:
         super().set_epoch(epoch + self._passes_before)
@@ -35,6 +51,8 @@ class _Passes(TorchDataset):
 
     def __iter__(self) -> Any:
         iterator = self.iterator = super().__iter__()
+        if self.longest_epoch and self.saved and self.saved["epoch"] > iterator.epoch:
+            return iter(())  # After shorter epochs, the Trainer's own count lags behind.
         saved, skipped, self.saved, self.skipped = self.saved, self.skipped, None, 0
         if saved is None:
             return islice(iterator, skipped, None)
@@ -85,7 +103,10 @@ class Trainer(WeightingTrainer):
 
     def get_train_dataloader(self) -> Any:
         loader = self._loader_of(self.train_dataset)
-        return super().get_train_dataloader() if loader is None else loader
+        if loader is None:
+            return super().get_train_dataloader()
+        loader.dataset.measure_epochs(self.args)
+        return loader
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset

@@ -12,9 +12,11 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from pipeline.engine.checks import whole
 from pipeline.engine.stage import Stage
+from pipeline.engine.threads import Workers
 from pipeline.iteration.iterator import DatasetIterator
 from pipeline.iteration.outputs import ReadAhead
-from pipeline.planner.planner import plan
+from pipeline.iteration.run import Run
+from pipeline.iteration.skipping import length_of
 from pipeline.planner.sharding import shard_counts, without_shards
 from pipeline.tokenizers.threads import default_threads
 
@@ -27,6 +29,7 @@ class TorchDataset(IterableDataset):
     def __init__(self, stage: Stage, ahead: ReadAhead) -> None:
         self.stage, self.ahead = stage, ahead
         self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()  # Workers may persist.
+        self._lengths: dict[int, int] = {}
 
     def set_epoch(self, epoch: int) -> None:
         """Gives later iterations the order and the random draws of this pass of `repeat`."""
@@ -40,10 +43,17 @@ class TorchDataset(IterableDataset):
         return TorchIterator(stage, ahead, int(self._epoch))
 
     def __len__(self) -> int:
-        length = plan(self.stage.refreshed()).length
-        if length is None or self._may_be_dealt_again():
+        if self._may_be_dealt_again():
             raise TypeError("this dataset has no known length")
-        return length
+        return self.length_in(int(self._epoch))
+
+    def length_in(self, epoch: int) -> int:
+        """Packing another order of the examples may give a batch more or less."""
+        if epoch not in self._lengths:
+            run = Run(self.stage.refreshed(), self.ahead.threads, epoch)
+            with Workers(run.threads) as workers:
+                self._lengths[epoch] = length_of(run.planned, run.request(workers))
+        return self._lengths[epoch]
 
     def _may_be_dealt_again(self) -> bool:
         """Accelerate would divide one shard's length by the ranks, and end each pass early."""
@@ -98,9 +108,19 @@ class TorchIterator:
     def state_dict(self) -> dict[str, Any]:
         return {**self._outputs.state_dict(), "epoch": self.epoch}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], *, saved_by: Any = None) -> None:
         self._open(state.get("epoch", 0))
-        self._outputs.load_state_dict(state)
+        self._outputs.load_state_dict(state, saved_by=saved_by)
+
+    def seek(self, step: int) -> None:
+        self._outputs.seek(step)
+
+    def origins(self) -> list[dict[str, Any]]:
+        return self._outputs.origins()
+
+    @property
+    def step(self) -> int | None:
+        return self._outputs.step
 
     @property
     def stats(self) -> dict[str, Any]:

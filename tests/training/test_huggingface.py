@@ -103,3 +103,17 @@ def test_settings_that_would_lose_data_are_refused(tmp_path):
         trained_on(Trainer, SCRIPT["batches"](8).shard(2, 0), tmp_path, 1)
     with pytest.raises(ValueError, match="batched already"):
         trained_on(transformers.Trainer, SCRIPT["batches"](8), tmp_path, 1)
+
+
+def test_epochs_of_unequal_length_lose_nothing_and_resume(tmp_path):
+    lengths = [2 + n * n % 7 for n in range(1, 16)]
+    examples = pipeline.from_arrays({"input_ids": [[n] * k for n, k in enumerate(lengths, 1)]})
+    rows = examples.shuffle(seed=0).pack({"input_ids": 8}, strategy="ordered")
+    dataset = rows.batch(1).map(pipeline.huggingface_inputs)
+    sizes = [dataset.to_torch().length_in(epoch) for epoch in range(4)]
+    assert sizes[0] < max(sizes)
+    run = partial(trained_on, Trainer, dataset, steps=-1, num_train_epochs=4)
+    seen, _ = run(tmp_path / "a", save_steps=sizes[0] + 1)
+    assert sorted(chain(*seen)) == sorted([*range(1, 16)] * 4)
+    rest, _ = run(tmp_path / "b", resume=str(tmp_path / f"a/checkpoint-{sizes[0] + 1}"))
+    assert rest == seen[sizes[0] + 1 :]

@@ -228,10 +228,19 @@ class SeekableLines(_Lines, ChunkedFiles):
         file, offset = self.files[self.part_of(key[CHUNK])], int(key[PLACE])
         if offset > _MAX_COUNTED_BYTES:
             return f"{file.path}, the line at byte {offset}"
+        # `origins` asks about every example of a batch, so the file is counted through only once.
+        before, blocks = self._lines_before_blocks.get(file, [0]).copy(), offset // BLOCK_BYTES
         with file.open() as stream:
-            sizes = (min(BLOCK_BYTES, offset - at) for at in range(0, offset, BLOCK_BYTES))
-            line = 1 + sum(stream.read(size).count(b"\n") for size in sizes)
+            stream.seek(min(blocks, len(before) - 1) * BLOCK_BYTES)
+            while len(before) <= blocks:
+                before.append(before[-1] + stream.read(BLOCK_BYTES).count(b"\n"))
+            line = 1 + before[blocks] + stream.read(offset % BLOCK_BYTES).count(b"\n")
+        self._lines_before_blocks[file] = before
         return f"{file.path}, line {line}"
+
+    @cached_property
+    def _lines_before_blocks(self) -> dict[object, list[int]]:
+        return {}
 
 
 class StreamedLines(_Lines, SequentialSource):

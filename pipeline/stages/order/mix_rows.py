@@ -76,10 +76,10 @@ class Marker:
         rows, keys = table.gather(), table.keys.copy()
         keys[:, SOURCE] = keys[:, SOURCE] * self._sources + self._source
         if level != "examples":
-            members = members_of(rows, laid_out=True)
-            records = members.values.copy()
+            held = members_of(rows, laid_out=True)
+            records = held.values.copy()
             records[:, SOURCE] = records[:, SOURCE] * self._sources + self._source
-            rows = rows.with_members(Ragged(records, members.offsets))
+            rows = rows.with_members(Ragged(records, held.offsets))
         if not self._column:
             return rows.with_columns({}, keys)
         if level == "examples":

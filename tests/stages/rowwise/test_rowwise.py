@@ -34,7 +34,11 @@ def test_filters_are_counted_by_reason():
     numbers = from_arrays({"x": range(10)}).filter(lambda e: e["x"] % 2, reason="even")
     kept = iter(numbers.map_blocks(lambda c: {"x": c["x"][c["x"] > 3]}))
     assert column(kept, "x") == [5, 7, 9]
-    assert counts_of(kept) == {"examples_read": 10, "filtered": {"even": 5, "map_blocks": 2}}
+    assert counts_of(kept) == {
+        "examples_read": 10,
+        "filtered": {"even": 5, "map_blocks": 2},
+        "delivered": {"examples": 3, "tokens": 0},
+    }
     assert {"filter", "map_blocks"} <= kept.stats["seconds"].keys()
 
 

@@ -98,9 +98,8 @@ def test_dense_rows_are_full_and_not_sorted_by_length():
     assert abs(np.corrcoef(segments, np.arange(len(segments)))[0, 1]) < 0.1
 
 
-def test_the_length_of_packed_rows_is_refused():
-    with pytest.raises(TypeError, match="no known length"):
-        len(of_lengths(*[2] * 10).pack({"ids": 4}))
+def test_the_length_counts_rows_and_not_examples():
+    assert len(of_lengths(*[2] * 10).pack({"ids": 4})) == 5
 
 
 def test_mistakes_fail_where_they_are_written():
