@@ -12,12 +12,12 @@ from numpy.typing import ArrayLike
 
 from pipeline.columns import Bytes, Ragged, Text
 from pipeline.columns.hashing import scramble
+from pipeline.engine.pool import default_threads, run_all
 from pipeline.tokenizers.lazy import lazy
 from pipeline.tokenizers.lingvo.interface import LingvoInterface
 from pipeline.tokenizers.lists import Texts, as_text, compact, parts_of
 from pipeline.tokenizers.parts import PART_BYTES, encode_in_parts, no_cuts, parts_of_block
 from pipeline.tokenizers.rows import Room
-from pipeline.tokenizers.threads import default_threads, run_all
 
 
 class Tokenizer(LingvoInterface):

@@ -11,9 +11,9 @@ import numpy as np
 
 from pipeline.columns import Bytes, Ragged, Text
 from pipeline.columns.spans import copy_spans, offsets_of
+from pipeline.engine.pool import run_all
 from pipeline.errors import DataError
 from pipeline.tokenizers.rows import rows_ended_by
-from pipeline.tokenizers.threads import run_all
 
 Texts = Iterable[str] | Bytes
 

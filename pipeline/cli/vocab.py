@@ -10,10 +10,10 @@ from typing import Any
 from pipeline.cli.files import add_file_arguments, comma_separated, positive
 from pipeline.cli.reading.choosing import Chosen, chosen_examples
 from pipeline.cli.terminal import Progress, listed, note, print_fields
+from pipeline.engine.pool import default_threads
 from pipeline.errors import DataError
 from pipeline.stages.chat.messages import ConversationError
 from pipeline.stages.chat.records import messages_of
-from pipeline.tokenizers.threads import default_threads
 
 _PIECE_CHARACTERS = 1000  # The trainer skips a sentence of more than 4,192 bytes.
 

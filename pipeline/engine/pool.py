@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from queue import Empty, SimpleQueue
 from time import perf_counter
 from typing import Any, Generic, TypeVar
@@ -11,6 +12,8 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 U = TypeVar("U")
+
+_MOST_THREADS = 3  # More mostly wait for the GIL, and each costs about 50 MB.
 
 
 class Stopped(BaseException):
@@ -107,6 +110,39 @@ class Pool:
     def _serve(self) -> None:
         while self.run_one(wait=True):
             pass
+
+
+def default_threads(most: int = _MOST_THREADS) -> int:
+    """`PIPELINE_THREADS`, or the number of CPUs that this process may use, up to `most`."""
+    if setting := os.environ.get("PIPELINE_THREADS"):
+        if not setting.isdecimal():
+            raise ValueError(f"PIPELINE_THREADS must be a whole number, not {setting!r}")
+        return int(setting)
+    if hasattr(os, "sched_getaffinity"):
+        return min(len(os.sched_getaffinity(0)), most)
+    return min(os.cpu_count() or 1, most)
+
+
+def run_all(calls: Sequence[Callable[[], U]], threads: int) -> list[U]:
+    """The result of each call, or the first one's error. The caller is one of the `threads`.
+
+    This serves work outside a dataset, so its threads end before it returns.
+    """
+    pool, tasks = Pool(min(threads, len(calls)) - 1), [Task(call) for call in calls]
+    try:
+        for task in tasks:
+            pool.submit(task)
+        results = []
+        for task in tasks:
+            while not task.done and pool.run_one():
+                pass
+            results.append(task.result())
+        return results
+    finally:
+        for task in tasks:
+            task.call = None
+        pool.close()
+        pool.join()
 
 
 def join_thread(thread: threading.Thread, deadline: float | None) -> None:

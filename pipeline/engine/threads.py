@@ -10,9 +10,16 @@ from itertools import islice
 from time import perf_counter
 from typing import TypeVar
 
-from pipeline.engine.pool import Pool, Stopped, Task, join_thread, prime_heap, started_thread
+from pipeline.engine.pool import (
+    Pool,
+    Stopped,
+    Task,
+    default_threads,
+    join_thread,
+    prime_heap,
+    started_thread,
+)
 from pipeline.engine.stopping import stopped_by
-from pipeline.tokenizers.threads import default_threads
 
 T = TypeVar("T")
 U = TypeVar("U")

@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from pipeline.engine.checks import whole
+from pipeline.engine.pool import default_threads
 from pipeline.engine.stage import Stage
 from pipeline.engine.threads import Workers
 from pipeline.iteration.iterator import DatasetIterator
@@ -18,7 +19,6 @@ from pipeline.iteration.outputs import ReadAhead
 from pipeline.iteration.run import Run
 from pipeline.iteration.skipping import length_of
 from pipeline.planner.sharding import shard_counts, without_shards
-from pipeline.tokenizers.threads import default_threads
 
 _PIPED_BYTES = 512 << 10
 

@@ -30,8 +30,8 @@ def test_there_are_no_import_cycles():
     assert set(graphlib.TopologicalSorter(graph).static_order()) == graph.keys()
 
 
-def test_tokenizers_stand_on_the_column_types_alone():
-    allowed = ("pipeline.tokenizers", "pipeline.columns", "pipeline.errors")
+def test_tokenizers_stand_on_the_column_types_and_the_thread_pool_alone():
+    allowed = ("pipeline.tokenizers", "pipeline.columns", "pipeline.errors", "pipeline.engine.pool")
     for module, names in imports_by_module().items():
         if module.startswith("pipeline.tokenizers"):
             assert all(name.startswith(allowed) for name in names), module

@@ -20,9 +20,9 @@ from tokenizing.awkward_text import batches
 import pipeline
 from pipeline import DataError
 from pipeline.columns import Text
+from pipeline.engine.pool import run_all
 from pipeline.tokenizers import base, parts
 from pipeline.tokenizers.lazy import WRITING
-from pipeline.tokenizers.threads import run_all
 
 pytestmark = pytest.mark.usefixtures("always_cache")
 

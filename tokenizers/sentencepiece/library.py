@@ -9,7 +9,7 @@ import numpy as np
 
 from pipeline.columns import Ragged
 from pipeline.columns.spans import offsets_of
-from pipeline.tokenizers.threads import default_threads
+from pipeline.engine.pool import default_threads
 
 # The library starts threads for every list, which takes as long as encoding a few sentences.
 _FEW_TEXTS, _FEW_BYTES = 16, 2000

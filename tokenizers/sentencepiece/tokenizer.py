@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.columns import Bytes, Ragged, Text
+from pipeline.engine.pool import default_threads, run_all
 from pipeline.errors import DataError
 from pipeline.tokenizers.base import Texts, Tokenizer
 from pipeline.tokenizers.files import FilePath, digest
@@ -22,7 +23,6 @@ from pipeline.tokenizers.sentencepiece.library import SpmLibrary, library_thread
 from pipeline.tokenizers.sentencepiece.model import BPE, UNIGRAM, SpmModel, with_extra_ids
 from pipeline.tokenizers.sentencepiece.search import Bpe, draw_paths, sample, search_of
 from pipeline.tokenizers.sentencepiece.words import SpmWords
-from pipeline.tokenizers.threads import default_threads, run_all
 
 # The library is quicker on a block of fewer bytes than this, even if the cache is full.
 _LEAST_BLOCK = 1 << 16
