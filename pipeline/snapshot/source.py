@@ -29,6 +29,7 @@ from pipeline.sources.base import Source
 _GROUP_BYTES = 4 * BLOCK_BYTES  # This is part of the order of a shuffle.
 # Planning and gathering both pay a price for each store, so several groups share theirs.
 _GROUPS_AT_ONCE = 4
+_LONG_ROW_BYTES = 1024
 
 
 class _Groups(NamedTuple):
@@ -144,7 +145,7 @@ class Stored(Source):
             read,
             self._groups(index, request, place),
             "snapshot",
-            threads=self.options.threads,
+            threads=self._threads,
             share=buffered(self.options.buffer_size, lambda g: g.borders[-1] - g.borders[0]),
         ):
             if notes_section:
@@ -160,6 +161,14 @@ class Stored(Source):
         if not place.ended:
             are_given = as_source and (self.length or request.chunks is not None)
             yield Step(EMPTY, place._replace(ended=True), {} if are_given else self.manifest.counts)
+
+    @property
+    def _threads(self) -> int | None:
+        """The index of long rows is so little work that threads would only cost time and memory."""
+        manifest = self.manifest
+        is_light = manifest.version > 1 and manifest.value_bytes >= _LONG_ROW_BYTES * manifest.rows
+        is_default = self.options == ReadOptions()
+        return 0 if is_light and is_default else self.options.threads
 
     def _groups(self, index: Index, request: Request, place: Place) -> Iterator[_Groups]:
         """The groups of a pass, from the one that holds `place`."""

@@ -35,6 +35,7 @@ TOKEN_BYTES = 4  # What an integer counts as, whatever its dtype.
 
 _CHECKSUM_BYTES = 8
 _CROWDED_UNIT_ROWS = 64  # With this many rows in a unit, every rank needs nearly every unit.
+_LEAST_SHARE_ASKED = 1 / 256  # A source that gives a gather less is one of many in a mixture.
 _OBJECT_BYTES = 256
 _PIECE_BYTES = 2 << 20
 # A mixture of hundreds of snapshots cannot keep the values of all their windows.
@@ -157,17 +158,18 @@ class UnitStore:
             values, first = self._read_spans(starts[:1], starts[-1:] + lengths[-1])
             return values, starts + (first - starts[0])
         is_in_order = (starts[1:] >= starts[:-1]).all()  # Such a reader will not come back.
-        if not is_in_order and (kept := self._keep()) is not None:
+        if not is_in_order and (kept := self._keep(lengths.sum())) is not None:
             return kept, starts
         filled = lengths > 0
         starts = np.where(filled, starts, starts[filled.argmax()])
         return self._read_spans(starts, starts + np.maximum(lengths, 1))
 
-    def _keep(self) -> np.ndarray | None:
+    def _keep(self, asked: int) -> np.ndarray | None:
         """All the values, if keeping them is worth it and there is room."""
         count = len(self._units.sizes)
         crowded = self._rows >= _CROWDED_UNIT_ROWS * count
-        if not (crowded or self._source.all_wanted):
+        is_busy = self._source.all_wanted and asked >= _LEAST_SHARE_ASKED * self.shape[0]
+        if not (crowded or is_busy):
             return None
         with self._lock:
             if self._filling is None and (crowded or _KEPT_BYTES.grant(self, self._size)):

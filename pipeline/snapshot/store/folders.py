@@ -6,6 +6,7 @@ import errno
 import os
 import posixpath
 import tempfile
+import sys
 import time
 import weakref
 from collections.abc import Callable, Iterator
@@ -98,6 +99,9 @@ class Folder:
         descriptor = _retrying_stale(partial(os.open, flags=os.O_RDONLY), self.path_of(name))
 
         def read(starts: list[int], stops: list[int]) -> list[bytes]:
+            if len(starts) > 1 and not _is_cached(descriptor, starts[-1]):
+                for start, stop in zip(starts, stops, strict=True):  # The disk gets them at once.
+                    os.posix_fadvise(descriptor, start, stop - start, os.POSIX_FADV_WILLNEED)
             return [_read_range(descriptor, *span) for span in zip(starts, stops, strict=True)]
 
         weakref.finalize(read, os.close, descriptor).atexit = False
@@ -160,6 +164,17 @@ def _take_name(path: str, name: str) -> None:
             raise
     except OSError:
         pass  # Not every mount has links.
+
+
+def _is_cached(descriptor: int, offset: int) -> bool:
+    """Whether reading there needs no wait. Only Linux can tell, and elsewhere this says yes."""
+    if sys.platform != "linux":
+        return True
+    try:
+        os.preadv(descriptor, [bytearray(1)], offset, os.RWF_NOWAIT)
+    except OSError:  # It would wait, or the file system cannot say, as with NFS.
+        return False
+    return True
 
 
 def _read_range(descriptor: int, start: int, stop: int) -> bytes:
