@@ -196,7 +196,7 @@ class Scattered:
         whole = self._cheaper_whole()
         if not whole.any():
             offsets = offsets_of(self.lengths)
-            buffer = _new_buffer((int(offsets[-1]), *self.trailing), self.dtype)
+            buffer = new_buffer((int(offsets[-1]), *self.trailing), self.dtype)
             self.copy_to(buffer, offsets[:-1])
             return buffer, offsets[:-1]
         # The stores that are copied whole come first, and then the rows of the others.
@@ -206,7 +206,7 @@ class Scattered:
         others = np.flatnonzero(~whole.take(numbers))
         offsets = offsets_of(self.lengths[others]) + bases[-1]
         starts[others] = offsets[:-1]
-        buffer = _new_buffer((int(offsets[-1]), *self.trailing), self.dtype)
+        buffer = new_buffer((int(offsets[-1]), *self.trailing), self.dtype)
         for number in np.flatnonzero(whole).tolist():
             target = buffer[bases[number] : bases[number + 1]]
             values, (start,) = self.stores[number].read(bases[:1], np.array([len(target)]))
@@ -275,7 +275,8 @@ def is_deferred(column: object) -> bool:
     return isinstance(column, Scattered) and any(s.location != "memory" for s in column.stores)
 
 
-def _new_buffer(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+def new_buffer(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """`np.empty`, for the values of a window."""
     size = prod(shape) * dtype.itemsize
     if size < 3 * _HUGE_PAGE or dtype.hasobject:
         return np.empty(shape, dtype)

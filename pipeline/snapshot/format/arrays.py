@@ -123,7 +123,7 @@ class Planes:
     def read(self, starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         (width, size), offsets = self._planes.shape, offsets_of(lengths)
         if 2 * offsets[-1] >= size:
-            return self.decoded(), starts
+            return _whole_numbers(self._planes) if self._bases is None else self.decoded(), starts
         picked = np.empty((width, offsets[-1]), np.uint8)
         planes = np.arange(width)[:, None]
         copy_spans(

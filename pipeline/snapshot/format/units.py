@@ -14,7 +14,7 @@ import msgpack
 import numpy as np
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
-from pipeline.columns.scattered import Location
+from pipeline.columns.scattered import Location, new_buffer
 from pipeline.columns.spans import are_end_to_end, merged_spans, offsets_of, span_indices
 from pipeline.snapshot.format.arrays import (
     Vector,
@@ -176,7 +176,7 @@ class UnitStore:
                 # The network's latency is paid once for each piece, so there one piece is best.
                 pieces = 1 if self.location == "remote" else -(-self._size // _PIECE_BYTES)
                 parts = np.array_split(np.arange(count), min(pieces, count))
-                self._filling = np.empty(self.shape, self.dtype), [_Piece(part) for part in parts]
+                self._filling = new_buffer(self.shape, self.dtype), [_Piece(part) for part in parts]
         if self._filling is None:
             return None
         values, pieces_left = self._filling
