@@ -5,8 +5,8 @@ from __future__ import annotations
 import errno
 import os
 import posixpath
-import tempfile
 import sys
+import tempfile
 import time
 import weakref
 from collections.abc import Callable, Iterator
