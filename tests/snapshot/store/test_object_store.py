@@ -16,6 +16,7 @@ from helpers import column, everything
 import pipeline
 from pipeline import DataError
 from pipeline.cli.main import main
+from pipeline.snapshot.store.folders import RemoteFolder
 
 s3fs = pytest.importorskip("s3fs")
 pytest.importorskip("moto.server")
@@ -91,6 +92,26 @@ def test_an_executor_and_the_commands(store, bucket, tmp_path, ids):
             list(dataset)
     assert main(["snapshot", "clean", "--all", bucket]) == 0
     assert store.find(bucket) == []
+
+
+def test_a_rank_fetches_only_its_own_values(store, bucket, tmp_path, monkeypatch):
+    ids = np.random.default_rng(0).integers(30_000, size=(300, 2000))
+    documents = pipeline.from_arrays({"ids": list(ids)})
+    remote, local = (documents.snapshot(path).build() for path in (bucket, tmp_path))
+    sizes, read_ranges = [], RemoteFolder.read_ranges
+
+    def counted(*arguments):
+        parts = read_ranges(*arguments)
+        sizes.extend(map(len, parts))
+        return parts
+
+    def rank_of(dataset):
+        mixture = pipeline.mix([dataset.shuffle(seed=seed) for seed in (1, 2)])
+        return everything(mixture.pack({"ids": 2048}).batch(2).shard(60, 7))
+
+    monkeypatch.setattr(RemoteFolder, "read_ranges", counted)
+    assert rank_of(remote) == rank_of(local)
+    assert 0 < sum(sizes) < store.du(bucket) / 10
 
 
 def noise():
