@@ -1,9 +1,5 @@
 """Makes a large corpus of source code: JSON lines, each with one file's text under "text".
 
-    apt-get download golang-1.19-src openjdk-17-source rust-src
-    for package in *.deb; do dpkg -x $package unpacked; done
-    python -m benchmarks.source_corpus unpacked --output code.jsonl
-
 No text is written twice, since repeats would flatter a word cache.
 """
 
