@@ -15,7 +15,9 @@ def positive(text: str) -> int:
 
 
 def comma_separated(text: str) -> list[str]:
-    return [name.strip() for name in text.split(",")]
+    if not all(names := [name.strip() for name in text.split(",")]):
+        raise argparse.ArgumentTypeError(f"{text!r} has an empty item")
+    return names
 
 
 def _dtypes(text: str) -> dict[str, str]:
@@ -110,6 +112,9 @@ def with_flags(message: str) -> str:
         message,
     )
     message = re.sub(r"\buse read_(\w+)", r"use --format \1", message)
+    message = message.replace("Allow more, or set overlong", "Raise --length, or set --overlong")
+    # A pipe has no name to change.
+    message = message.replace("; give it a name that", "; decompress it, or give it a name that")
     names = "|".join([*_READER_OPTIONS, "columns", "overlong", "chat_template", "may_omit"])
     return re.sub(rf"\b({names})=(True|False|\d+|'[^']*'|\"[^\"]*\"|)", spell, message)
 

@@ -138,7 +138,9 @@ def _fills(lengths: Lengths, widths: dict[str, int]) -> tuple[dict[str, dict[str
     The real stages run on sequences of the same lengths, truncated to the rows.
     """
     blank = np.zeros(max(widths.values()), np.uint8)
-    kept = {name: np.minimum(each, widths[name]) for name, each in lengths.items()}
+    # The sample's own order depends on where its records lie in the file, and the fill must not.
+    order = np.random.default_rng(0).permutation(np.lexsort(list(lengths.values())))
+    kept = {name: np.minimum(each[order], widths[name]) for name, each in lengths.items()}
     examples = pipeline.from_arrays(
         {
             name: pipeline.Ragged.from_spans(blank, np.zeros_like(each), each)

@@ -67,9 +67,7 @@ def _run(args: argparse.Namespace) -> None:
     if args.output.exists():
         raise FileExistsError(f"{args.output} exists; remove it, or choose another --output")
     if odd := [symbol for symbol in args.symbols if len(symbol.split()) != 1]:
-        raise ValueError(
-            f"a user-defined symbol cannot be empty or have a space, as {odd[0]!r} does"
-        )
+        raise ValueError(f"a user-defined symbol cannot have a space, as {odd[0]!r} does")
     args.output.parent.mkdir(parents=True, exist_ok=True)
     sentences = list(_sample(args))
     if not sentences:

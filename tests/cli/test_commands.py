@@ -46,6 +46,8 @@ def test_saved_batches_hold_what_the_summary_says(run, tmp_path, strategy):
         ("a.tsv --tokenizer spm.model", "there is no file or folder spm.model"),
         ("a.tsv --tokenizer ./models/t5", "there is no file or folder"),
         ("a.tsv --may-omit tools", "need conversations"),
+        ("a.tsv --length 4", "set --overlong to"),
+        ("a.tsv --chat q,a", "among src, tgt"),
         ("- -", "only once"),
         ("-", "standard input: there are no examples"),
         ("bad.txt", "bad.txt, line 2"),
@@ -155,7 +157,7 @@ def test_vocab_takes_symbols_and_coverage(run, testdata):
     every, most = map(pipeline.SentencePieceTokenizer, ("all.model", "most.model"))
     assert every.encode("<2fr> Danke").tolist().count(5) == 1
     assert len(every.encode("ß")) < len(most.encode("ß"))
-    assert "cannot be empty or have a space" in run(f"{command} --symbols 'a b'")[2]
+    assert "cannot have a space" in run(f"{command} --symbols 'a b'")[2]
 
 
 def test_inspect_suggests_another_vocabulary_if_much_is_unknown(run, tmp_path):

@@ -34,6 +34,7 @@ ONE = "It is 0."
         ("b.tsv", PAIRS, "--columns x,y", {"x": ONE, "y": "Es ist 0."}),
         ("b.tsv", "en\tde\n" + PAIRS, "", {"en": ONE, "de": "Es ist 0."}),
         ("b.tsv", lines("#\tIt is #.\t0.#"), "", {"column2": ONE}),
+        ("b.tsv", PAIRS.replace("\n", "\t\r\n"), "", PAIR),
         ("deu.txt", PAIRS, "", PAIR),
         ("deu.txt", PAIRS, "--format text", {"text": r"It is 0.\tEs ist 0."}),
         ("a.txt.xz", lines("It is #."), "--columns src", {"src": ONE}),

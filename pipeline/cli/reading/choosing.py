@@ -78,6 +78,11 @@ def chosen_examples(args: argparse.Namespace, has_template: bool = True) -> Chos
 
 def _chat_columns(args: argparse.Namespace, sample: Sample, has_template: bool) -> tuple[str, ...]:
     if args.chat:
+        if len(args.chat) > 2 or not set(args.chat) <= sample.values.keys():
+            raise ValueError(
+                "--chat takes a conversation's column, or a prompt's and an answer's, among"
+                f" {', '.join(sample.values)}"
+            )
         return tuple(args.chat)
     if args.columns:
         return tuple(args.columns) if set(args.columns) & set(sample.chats) else ()

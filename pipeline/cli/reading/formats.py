@@ -75,7 +75,11 @@ def _read_table(
     head = head_of(Files.find(files), format, columns, options)
     if not head.rows or header or (header is None and head.is_header(head.rows[0])):
         return read(files, columns, **options)
-    names = _default_names(median_high(len(row.fields) for row in head.rows))
+    width = median_high(len(row.fields) for row in head.rows)
+    # Spreadsheets leave empty columns at the right.
+    while width > 2 and not any("".join(row.fields[width - 1 :]).strip() for row in head.rows):
+        width -= 1
+    names = _default_names(width)
     if columns and not set(columns) < set(names):
         return read(files, columns, **options)
     if header is None and starts_with_header(head):
