@@ -49,6 +49,15 @@ _READER_OPTIONS: dict[str, dict[str, Any]] = {
 }
 
 
+# Advice in the library's messages that takes other words on the command line.
+_ADVICE = {
+    "Allow more, or set overlong": "Raise --length, or set --overlong",
+    "with filter() or the reader's": "with",
+    "name the columns to tokenize": "choose others with --columns",
+    "; give it a name that": "; decompress it, or give it a name that",  # A pipe has no name.
+}
+
+
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
@@ -112,9 +121,8 @@ def with_flags(message: str) -> str:
         message,
     )
     message = re.sub(r"\buse read_(\w+)", r"use --format \1", message)
-    message = message.replace("Allow more, or set overlong", "Raise --length, or set --overlong")
-    # A pipe has no name to change.
-    message = message.replace("; give it a name that", "; decompress it, or give it a name that")
+    for advice, own in _ADVICE.items():
+        message = message.replace(advice, own)
     names = "|".join([*_READER_OPTIONS, "columns", "overlong", "chat_template", "may_omit"])
     return re.sub(rf"\b({names})=(True|False|\d+|'[^']*'|\"[^\"]*\"|)", spell, message)
 

@@ -57,6 +57,8 @@ ONE = "It is 0."
             "",
             {"body": ONE},
         ),
+        ("a.csv", "body,day\n" + lines("It is #.,1# March 2024 9:15 PM"), "", {"body": ONE}),
+        ("a.csv", "body,remark\n" + lines("It is #.,") + "Last.,Check it.\n", "", {"body": ONE}),
         ("a.csv", "Text,summary\n" + lines("It is #.,In short #."), "", {"Text": ONE}),
         ("a.csv", "id,review\n" + lines("#,It is #."), "--columns id", {"id": "0"}),
         ("a.json.zst", f"[{json.dumps(PAIR)}]", "", PAIR),
@@ -93,6 +95,7 @@ def test_the_text_is_found(run, tmp_path, name, text, options, expected):
         ("a.txt", PAIRS + "Three\tof\tthem.\n", "--format text"),
         ("a.txt", lines("It is #. ||| Es ist #."), "--format text"),
         ("a.txt", lines("LJ-#|It is #."), "--separator '|'"),
+        ("a.txt", lines("464 3# 318 13"), "--format text"),
         ("a.tmx", '<?xml version="1.0"?>\n<tmx/>\n', "--format text"),
         ("deu.txt", lines("It is #.\tEs ist #.\tCC-BY 2.0 by user #"), "--columns"),
         ("a.json", json.dumps({"about": "Some pairs.", "data": [PAIR]}), "--field data"),
@@ -171,3 +174,16 @@ def test_labels_stay_beside_their_tokens(run, tmp_path, strategy):
     assert first_example(out) == {"input_ids": "5 ⟦6 7⟧"}
     labels = np.load("out/batch-00000000.npz")["labels"]
     assert labels[labels != -100].tolist() == [6, 7]
+
+
+def test_advice_on_a_missing_text_can_be_followed(run, tmp_path):
+    saved(tmp_path / "a.jsonl", '{"text": null}\n' + records({"text": "It is #."}))
+    err = run("pack a.jsonl")[2]
+    assert "line 1" in err and "out with --bad-records 'skip'" in err
+    assert "bad_record 1" in run("pack a.jsonl --bad-records skip")[1]
+
+
+def test_nested_keys_in_parquet(run):
+    arrow, parquet = map(pytest.importorskip, ("pyarrow", "pyarrow.parquet"))
+    parquet.write_table(arrow.table({"id": ["a1"], "pair": [PAIR]}), "shard")
+    assert first_example(run("pack shard --show")[1]) == {"pair.src": ONE, "pair.tgt": "Es ist 0."}

@@ -28,7 +28,13 @@ _METADATA_NAME = re.compile(
     r"|speaker|user|username|unnamed)",
     re.IGNORECASE,
 )
-_NUMBERS = re.compile(r"[-+\d\s.,:/%$€()\[\]eETZ]*|true|false|null|none|nan|n/?a", re.IGNORECASE)
+# Numbers, dates and times in their usual spellings, and the words for a flag or a missing value.
+_NUMBERS = re.compile(
+    r"(?=.*\d)(?:[-+\d\s.,:/%$€()\[\]eTZ]|\b(?:am|pm|utc|gmt|(?:jan|feb|mar|apr|may|jun|jul|aug|sep"
+    r"|oct|nov|dec)(?:uary|ruary|ch|il|e|y|ust|tember|ober|ember)?|mon|tue|wed|thu|fri|sat|sun)\b)*"
+    r"|true|false|null|none|nan|n/?a",
+    re.IGNORECASE,
+)
 _CODE = re.compile(r"(?=.*[\d/@_])[!-~]+")  # Such as LJ001-0001, a URL or a path.
 _LABEL_WORDS, _LABEL_CHARACTERS = 3, 40
 _METADATA, _WORDS, _PROSE = range(3)
@@ -72,7 +78,11 @@ class Sample:
         by_name = {name.lower(): name for name in reversed(self.texts)}
         if "text" in by_name:
             return [by_name["text"]]
-        ranks = {name: _rank(name, self.values[name]) for name in self.texts if name not in without}
+        ranks = {
+            name: _rank(name, self.values[name], len(self.records))
+            for name in self.texts
+            if name not in without
+        }
         prose = [name for name, rank in ranks.items() if rank == _PROSE]
         for choice in _USUAL_CHOICES:
             if all(by_name.get(name) in prose for name in choice):
@@ -141,9 +151,11 @@ def _are_ids(value: Any) -> bool:
     return np.ndim(value) == 1 and (not len(value) or np.asarray(value).dtype.kind in "iu")
 
 
-def _rank(name: str, values: Sequence[Any]) -> int:
+def _rank(name: str, values: Sequence[Any], records: int) -> int:
     """How much a column of strings is like text to learn from."""
     texts = [text for value in values if isinstance(value, str) and (text := value.strip()[:200])]
+    if 10 * len(texts) < records:  # An occasional remark is not the data.
+        return _METADATA
 
     def nearly_all(matches: Iterator[Any]) -> bool:
         return sum(map(bool, matches)) >= 0.9 * len(texts)

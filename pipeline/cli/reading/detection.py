@@ -36,6 +36,7 @@ _EXTENSIONS = {
 _PROBED_FILES, _PROBED_LINES = 8, 100
 _JSON_START = re.compile(rb'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 _MARKUP_START = re.compile(rb"\s*<(\?xml|!doctype|html|tmx|srcset|refset|doc)\b", re.IGNORECASE)
+_IDS = re.compile(rb"\[?\d+((, ?| )\d+){2,}\]?\s*")
 # What tells the sides of a parallel corpus apart, as in train.de, train.de_DE or src-train.txt.
 _SIDE = re.compile(
     r"(?<![a-z])(src|tgt|trg|source|target|inputs?|outputs?|targets|english|german|french|spanish"
@@ -95,6 +96,10 @@ def _format_in_content(file: File, options: Mapping[str, Any]) -> str:
         return "jsonl"
     if lines and _MARKUP_START.match(lines[0]):
         raise _doubt(file, "it holds XML or HTML. Extract its text first")
+    if lines and all(map(_IDS.fullmatch, lines)):
+        raise _doubt(
+            file, 'its lines look like token ids. Save each as JSON, as in {"ids": [1, 2]}'
+        )
     # Tabs that only indent a line, as in source code, separate nothing.
     tabbed = sum(b"\t" in line.strip() for line in lines)
     if 2 * tabbed > len(lines):
