@@ -59,7 +59,8 @@ def write_tokens(
         raise ValueError(f"prefix must start the files' names, as in '{prefix}corpus'")
     stem = target.stem if target.suffix in (".bin", ".idx") else target.name
     data, index = f"{stem}.bin", f"{stem}.idx"
-    with staging(target.parent) as stage, closing(dataset.blocks()) as blocks:
+    blocks: Any = dataset.blocks()
+    with staging(target.parent) as stage, closing(blocks):
         count = write_pair(_documents(blocks, column), stage / data, stage / index, stored)
         # A crash between the renames must not leave the new ids with the old index.
         target.with_name(index).unlink(missing_ok=True)

@@ -18,7 +18,7 @@ class DecodableState(dict[str, Any]):
     def decode(self) -> str:
         return json.dumps(self)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> Any:
         # `torch.load` refuses classes that it does not know.
         return OrderedDict(self).__reduce__()
 

@@ -30,6 +30,7 @@ OPTIONAL = {
     "distributed",
     "fsspec",
     "PIL",
+    "orbax",
 }
 
 

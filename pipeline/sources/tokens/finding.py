@@ -19,7 +19,7 @@ _INDEX_PAGE_BYTES = 32 << 10
 def find_token_files(patterns: Patterns) -> Files:
     """Each file of ids, followed by its index if it has one."""
     listed = [patterns] if isinstance(patterns, str | os.PathLike) else list(patterns)
-    paths = list(map(os.fspath, listed))
+    paths = [os.fspath(each) for each in listed]
     # Megatron names a pair of files by what comes before their endings.
     prefixed = {path: with_ending(path, "", ".bin") for path in paths if not _is_paired(path)}
     existing = files_at([*prefixed, *prefixed.values()])
