@@ -117,7 +117,8 @@ def _standard_message(given: Any, place: str, has_filler: bool) -> Message:
             f"{place} must be a dict with a 'role' and a 'content', or with a 'from' and a"
             f" 'value', not {shown(given)}; map() other layouts to that"
         )
-    if "from" in given and speaker.lower() not in (*_ROLES, *_CALLING_ROLES):
+    spelled = speaker.strip().lower()
+    if "from" in given and spelled not in (*_ROLES, *_CALLING_ROLES):
         raise ConversationError(
             f"{place} is from {shown(speaker)}; map() that to 'system', 'human', 'gpt' or 'tool'"
         )
@@ -128,8 +129,8 @@ def _standard_message(given: Any, place: str, has_filler: bool) -> Message:
     thoughts = [message.pop(key) for key in REASONING_KEYS if key in message]
     if not (texts or calls or thoughts):
         raise ConversationError(f"{place} has no 'content'")
-    role = _ROLES.get(speaker.lower(), speaker)
-    if speaker.lower() in _CALLING_ROLES:
+    role = _ROLES.get(spelled, speaker)
+    if spelled in _CALLING_ROLES:
         role, calls, texts = "assistant", calls + texts, []
     message |= {"role": role, "content": ""}
     for text in texts:

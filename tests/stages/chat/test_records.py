@@ -44,6 +44,7 @@ def stored(kind, folder, records):
     "record",
     [
         {"messages": CHAT},
+        {"messages": [{**m, "role": f" {m['role'].title()}"} for m in CHAT]},
         {"messages": [{**m, "content": [{"type": "text", "text": m["content"]}]} for m in CHAT]},
         {"messages": {key: [m[key] for m in CHAT] for key in ("role", "content")}},
         {"conversations": [{"from": "system", "value": "Be brief."}, *SHAREGPT]},
