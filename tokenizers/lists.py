@@ -40,13 +40,13 @@ def utf8_of(text: Any) -> bytes:
 
 
 def sample_of(texts: list[Any], count: int = 64) -> tuple[bytes, int]:
-    """About `count` of the texts, joined, and how many times more there are."""
+    """Joins every nth text, about `count` in all, and returns that sample and n."""
     step = len(texts) // count | 1  # Odd, since sources and targets often alternate.
     return b" ".join(map(utf8_of, texts[::step])), step
 
 
 def parts_of(rows: list[Any] | Bytes, threads: int, least: int, most: int) -> list[slice]:
-    """Runs of rows, as many for each thread, of about `least` to `most` bytes."""
+    """Divides the rows into slices of about `least` to `most` bytes, equally many a thread."""
     if isinstance(rows, Bytes):
         size = int(rows.lengths.sum())
     else:

@@ -21,7 +21,7 @@ class WordTokenizer(Tokenizer):
 
     #: The bytes that end a word.
     _separators: bytes
-    #: Less text than this takes the plain way.
+    #: Fewer bytes of text than this are encoded in plain Python.
     _least_for_cache = 1 << 12
 
     def encode(self, text: str) -> np.ndarray:

@@ -12,7 +12,8 @@ from pipeline.columns.hashing import scramble
 from pipeline.tokenizers.cache.words import LONGEST_KEY, WORDS_AT_ONCE
 from pipeline.tokenizers.lazy import WRITING
 
-#: Gives each word's ids, and optionally a note: a number to remember with them.
+#: Gives each word's ids. It may also give each word a note, which is a number that is cached with
+#: the ids. SentencePiece notes how close the word's second-best cut came.
 WordEncoder = Callable[[Bytes], tuple[Ragged, np.ndarray | None]]
 
 # Where a word's ids lie in the pool, and its note. NumPy gathers items of 16 bytes quickly.
@@ -106,7 +107,7 @@ class _Store:
     def add(self, ids: np.ndarray, misses: list[_Misses], records: list[np.ndarray]) -> bool:
         """Stores all the new words, or none if they do not fit."""
         if self.used + len(ids) > len(self.pool) or any(
-            miss.table and miss.table.room < len(miss.new) for miss in misses
+            miss.table and miss.table.free_entries < len(miss.new) for miss in misses
         ):
             return False
         self.pool[self.used : self.used + len(ids)] = ids
@@ -121,7 +122,9 @@ class _Store:
         kept = _Store(self._capacity)
         for old, new in zip(self.tables, kept.tables, strict=True):
             # Each table may take a quarter of the pool that is still free.
-            keys, records, uses = old.most_used(new.room // 2, (len(kept.pool) - kept.used) // 4)
+            keys, records, uses = old.most_used(
+                new.free_entries // 2, (len(kept.pool) - kept.used) // 4
+            )
             ids = Ragged.from_spans(self.pool, records["start"], records["length"].astype(np.int64))
             kept.pool[kept.used :][: len(ids.values)] = ids.values
             records["start"] = kept.used + ids.offsets[:-1]
@@ -154,7 +157,7 @@ class _Table:
         self.insert(self._padding[:1], np.array([(0, 0, np.inf)], _RECORD))
 
     @property
-    def room(self) -> int:
+    def free_entries(self) -> int:
         return len(self._keys) - self._count
 
     def find(self, words: Bytes) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -235,7 +238,11 @@ def _differ(keys: np.ndarray, others: np.ndarray) -> np.ndarray:
 
 
 def _group(table: _Table, places: np.ndarray, keys: np.ndarray) -> _Misses:
-    """Finds the equal keys. The few that lose two draws for a slot count as new each time."""
+    """Finds the equal keys, by letting each claim a slot of a scratch hash table.
+
+    A key whose slot went to another key tries once more in a larger table. The few that fail again
+    are not grouped, which only means that they are encoded more than once.
+    """
     leaders, unsure = np.arange(len(keys)), np.arange(len(keys))
     own = keys
     for bits in (len(keys).bit_length() + 1, len(keys).bit_length() + 3):

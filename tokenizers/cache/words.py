@@ -27,7 +27,10 @@ class Words(NamedTuple):
         return np.searchsorted(self.borders, words, "right") - 1
 
     def join(self, ids: Ragged, room: Room) -> tuple[Ragged, np.ndarray]:
-        """Each row's ids, with room, from those of its words. Also where each word's ids went."""
+        """Joins the ids of each row's words, with free slots for BOS and EOS.
+
+        Also returns the offset of each word's ids, counted from the end of the first free slot.
+        """
         # Every row has at least one word. Copying a few ids too many after its last word makes
         # the slots for this row's EOS and the next row's BOS, which the caller overwrites.
         lengths = ids.lengths.astype(np.int64)
@@ -58,10 +61,10 @@ def _gather(source: np.ndarray, starts: np.ndarray, offsets: np.ndarray, out: np
 
 
 def split_words(texts: Bytes, separators: bytes, *, keep_runs: bool = False) -> Words:
-    """Cuts rows at each separator byte. The first separator is the one that text has most of.
+    """Cuts rows at each separator byte. Name the most common separator first, which is quickest.
 
-    With `keep_runs`, only a separator that follows something else cuts, and not at the end of a
-    row. The others stay in the words.
+    With `keep_runs`, only the first separator of a run cuts, and none cuts at the start or the end
+    of a row. The others stay in the words, so "a   b " gives "a" and "  b ".
     """
     rows = spaced(texts, separators[0], slack=LONGEST_KEY)
     row_ends = rows.starts + rows.lengths
@@ -80,7 +83,8 @@ def split_words(texts: Bytes, separators: bytes, *, keep_runs: bool = False) -> 
         cuts, borders = cuts[keep], np.flatnonzero(found[keep] == _ROW_END)
     starts, ends = cuts[:-1] + 1, cuts[1:]
     is_kept = starts != ends
-    if np.count_nonzero(is_kept) < 0.9 * len(starts):  # As in indented text.
+    # Empty words do no harm, so they are removed only where they are many, as in indented text.
+    if np.count_nonzero(is_kept) < 0.9 * len(starts):
         is_kept[borders[1:] - 1] = True
         kept = np.flatnonzero(is_kept)
         starts, ends, borders = starts.take(kept), ends.take(kept), np.searchsorted(kept, borders)

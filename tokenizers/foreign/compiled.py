@@ -69,7 +69,7 @@ class _CompiledTokenizer(Tokenizer):
 
     @abstractmethod
     def _encode_words(self, words: list[str]) -> Ragged:
-        """The same as `_encode_list`, without the library's price for each text."""
+        """The same as `_encode_list`, but with many words in each text that the library sees."""
 
     @abstractmethod
     def _is_separable(self) -> bool: ...
