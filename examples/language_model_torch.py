@@ -3,12 +3,17 @@
     python examples/language_model_torch.py
     torchrun --nproc-per-node 2 examples/language_model_torch.py --checkpoint model.pt
 
-Kill it and run it again, and it goes on from the checkpoint with the same losses.
+Kill it and run it again, and it goes on from the checkpoint with the same losses. It may also go on
+with other ranks, sources, weights, rows and batches, and then loses and repeats no token:
+
+    python examples/language_model_torch.py --checkpoint model.pt --steps 200 --length 256 \\
+        --source pairs testdata/sample.tsv 1 --source notes testdata/sample.md 3
 """
 
 import argparse
 import os
 import time
+import zlib
 from pathlib import Path
 
 import torch
@@ -20,6 +25,7 @@ import pipeline
 
 TESTDATA = Path(__file__).parents[1] / "testdata"
 HEAD_SIZE = 32
+LONGEST_ROW = 2048
 
 
 class Layer(nn.Module):
@@ -39,9 +45,10 @@ class Layer(nn.Module):
 
 
 class LanguageModel(nn.Module):
-    def __init__(self, vocab_size, length, width, layers):
+    def __init__(self, vocab_size, width, layers):
         super().__init__()
-        self.tokens, self.positions = nn.Embedding(vocab_size, width), nn.Embedding(length, width)
+        self.tokens = nn.Embedding(vocab_size, width)
+        self.positions = nn.Embedding(LONGEST_ROW, width)
         self.layers = nn.ModuleList(Layer(width) for _ in range(layers))
         self.output = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, vocab_size))
 
@@ -64,6 +71,19 @@ def total(value):
     return value
 
 
+def recipe(tokenizer, sources, length, batch_size):
+    """The global batches. Each source is a name, a file of one example a line, and a weight."""
+    ids = {
+        name: pipeline.read_text(path)
+        .tokenize(tokenizer)
+        .shuffle(seed=zlib.crc32(name.encode()))
+        .repeat()
+        for name, path, _ in sources
+    }
+    mixed = pipeline.mix(ids, {name: float(weight) for name, _, weight in sources}, by="tokens")
+    return mixed.pack({"text": length}, overlong="split").batch(batch_size)
+
+
 def main(args):
     rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     device = torch.device(args.device)
@@ -71,27 +91,25 @@ def main(args):
         torch.cuda.set_device(device.index or int(os.environ.get("LOCAL_RANK", 0)))
 
     tokenizer = pipeline.SentencePieceTokenizer(args.spm_model)
-    batches = iter(
-        pipeline.read_text(args.text)
-        .tokenize(tokenizer)
-        .shuffle(seed=0)
-        .repeat()
-        .pack({"text": args.length}, overlong="split")
-        .batch(args.batch_size)
-        .shard(num_shards=ranks, index=rank)
-        .map(pipeline.with_decoder_inputs)
-        .to_torch()
-    )
+    sources = args.source or [["pairs", str(TESTDATA / "sample.tsv"), "1"]]
+    settings = {"sources": sources, "length": args.length, "batch_size": args.batch_size}
+
+    def own_batches(settings):
+        return recipe(tokenizer, **settings).shard(ranks, rank).map(pipeline.with_decoder_inputs)
+
+    batches = iter(own_batches(settings).to_torch())
 
     torch.manual_seed(0)
-    model = LanguageModel(tokenizer.vocab_size, args.length, args.width, args.layers).to(device)
+    model = LanguageModel(tokenizer.vocab_size, args.width, args.layers).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), args.learning_rate)
     parts, done = {"model": model, "optimizer": optimizer, "batches": batches}, 0
     if args.checkpoint and args.checkpoint.exists():
         saved = torch.load(args.checkpoint, map_location="cpu")
         done = saved["step"]
-        for name, part in parts.items():
-            part.load_state_dict(saved[name])
+        model.load_state_dict(saved["model"])
+        optimizer.load_state_dict(saved["optimizer"])
+        old = None if saved["settings"] == settings else own_batches(saved["settings"])
+        batches.load_state_dict(saved["batches"], saved_by=old)
     replica = model
     if ranks > 1:
         # After the optimizer, whose imports would hold on to the group and keep its threads alive.
@@ -116,9 +134,10 @@ def main(args):
         if rank == 0 and args.checkpoint and step % args.save_every == 0:
             # One rank's state of the batches serves them all.
             saved = {name: part.state_dict() for name, part in parts.items()}
-            torch.save({**saved, "step": step}, f"{args.checkpoint}.new")
+            torch.save({**saved, "step": step, "settings": settings}, f"{args.checkpoint}.new")
             os.replace(f"{args.checkpoint}.new", args.checkpoint)
     if rank == 0 and len(waits) > 1:
+        print(f"tokens of rank 0: {batches.stats['delivered_tokens_by_source']}")
         share = sum(waits[1:]) / (time.perf_counter() - started - waits[0])
         print(
             f"waiting for data: {waits[0]:.2f} s for the first batch, then {share:.2%} of the time"
@@ -131,14 +150,16 @@ def main(args):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--text", default=TESTDATA / "sample.tsv", help="one example a line")
+    parser.add_argument(
+        "--source", nargs=3, action="append", metavar=("NAME", "FILE", "WEIGHT"), help="repeatable"
+    )
     parser.add_argument("--spm-model", default=TESTDATA / "sample.spm.model")
     parser.add_argument("--device", default="cpu", help="cpu or cuda")
     parser.add_argument("--checkpoint", type=Path, help="a file to save to and resume from")
     parser.add_argument("--save-every", type=int, default=10)
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--batch-size", type=int, default=4, help="rows on each rank")
-    parser.add_argument("--length", type=int, default=128)
+    parser.add_argument("--length", type=int, default=128, help=f"at most {LONGEST_ROW}")
     parser.add_argument("--width", type=int, default=64, help=f"a multiple of {HEAD_SIZE}")
     parser.add_argument("--layers", type=int, default=2)
     parser.add_argument("--learning-rate", type=float, default=3e-3)

@@ -11,6 +11,7 @@ from pipeline.stages.order.cut import Cut, Take
 from pipeline.stages.order.enumerate import Enumerate
 from pipeline.stages.order.mix import Mix
 from pipeline.stages.order.shuffle import Reshuffle, Shuffle
+from pipeline.stages.rowwise.functions import Filter
 from pipeline.stages.shard.base import Shard
 
 # A shuffle reads 16 streams side by side. With this many, a pass has enough such sets to be mixed.
@@ -73,7 +74,11 @@ def _permutable(stage: Stage) -> Stage:
         ]
         stage = replace(stage, weights=tuple(sizes), by="examples")
     if stage.inputs and facts.input_order == "any" and not isinstance(stage, Shard):
-        return with_inputs(stage, [_permutable(each) for each in stage.inputs])
+        inputs = [_permutable(each) for each in stage.inputs]
+        is_filter = isinstance(stage, Filter) and stage.seed is None
+        if is_filter and isinstance(inputs[0], SeekableCopy) and inputs[0].inputs == stage.inputs:
+            return SeekableCopy(stage)  # The rows that it drops need no room.
+        return with_inputs(stage, inputs)
     return stage if facts.endless else SeekableCopy(stage)
 
 

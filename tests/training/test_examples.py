@@ -21,7 +21,7 @@ def test_the_translation_model_learns(launch):
     assert trained[100] < 0.5 * trained[1]
 
 
-def test_two_ranks_killed_and_resumed_give_the_same_losses(launch, tmp_path):
+def test_a_killed_run_resumes_with_the_same_losses_and_then_changes_its_recipe(launch, tmp_path):
     pytest.importorskip("torch")
     output = output_of(launch(LANGUAGE_MODEL, "--steps", 60, ranks=2))
     unbroken = losses(output)
@@ -37,3 +37,10 @@ def test_two_ranks_killed_and_resumed_give_the_same_losses(launch, tmp_path):
     resumed = losses(output_of(launch(LANGUAGE_MODEL, *saving, "--steps", 60, ranks=2)))
     assert 10 < min(resumed) < 60
     assert resumed == {step: unbroken[step] for step in range(min(resumed), 61)}
+
+    changed = [*saving, "--steps", 70, "--length", 256, "--batch-size", 3]
+    changed += ["--source", "pairs", "testdata/sample.tsv", 1]
+    changed += ["--source", "notes", "testdata/sample.md", 3]
+    output = output_of(launch(LANGUAGE_MODEL, *changed))
+    assert list(losses(output)) == list(range(61, 71))
+    assert "'notes': " in output and "'pairs': " in output

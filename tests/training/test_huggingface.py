@@ -106,9 +106,9 @@ def test_settings_that_would_lose_data_are_refused(tmp_path):
 
 
 def test_epochs_of_unequal_length_lose_nothing_and_resume(tmp_path):
-    lengths = [2 + n * n % 7 for n in range(1, 16)]
+    lengths = [2 + n % 5 for n in range(1, 16)]
     examples = pipeline.from_arrays({"input_ids": [[n] * k for n, k in enumerate(lengths, 1)]})
-    rows = examples.shuffle(seed=0).pack({"input_ids": 8}, strategy="ordered")
+    rows = examples.shuffle(seed=1).pack({"input_ids": 8}, strategy="ordered")
     dataset = rows.batch(1).map(pipeline.huggingface_inputs)
     sizes = [dataset.to_torch().length_in(epoch) for epoch in range(4)]
     assert sizes[0] < max(sizes)
