@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from pipeline.lingvo.noise import Denoise, Mass
     from pipeline.lingvo.operators import apply_packing, pack_sequences, pack_single_sequence
     from pipeline.lingvo.text_packed_input import TextPackedInput
-    from pipeline.mixing import mix
+    from pipeline.mixing import concatenate, mix
     from pipeline.records.proto.features import (
         FixedLenFeature,
         FixedLenSequenceFeature,
@@ -61,7 +61,7 @@ _ON_USE = {
     "lingvo.noise": ["Denoise", "Mass"],
     "lingvo.operators": ["apply_packing", "pack_sequences", "pack_single_sequence"],
     "lingvo.text_packed_input": ["TextPackedInput"],
-    "mixing": ["mix"],
+    "mixing": ["concatenate", "mix"],
     "records.splits.description": ["describe_splits"],
     "records.proto.features": ["FixedLenFeature", "FixedLenSequenceFeature", "VarLenFeature"],
     "records.readers": ["read_split", "read_tfrecord"],
@@ -107,6 +107,7 @@ __all__ = [
     "apply_packing",
     "as_tokenizer",
     "causal_mask",
+    "concatenate",
     "cross_attention_mask",
     "describe_splits",
     "from_arrays",

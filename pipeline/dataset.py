@@ -18,14 +18,15 @@ from pipeline.iteration.iterator import DatasetIterator
 from pipeline.iteration.outputs import ReadAhead, gathered_blocks, handed_over
 from pipeline.iteration.skipping import length_of
 from pipeline.planner.planner import plan
-from pipeline.printing import INDENT, printed_as_called
+from pipeline.printing import INDENT, call_text, printed_as_called
 from pipeline.sources.files.finding import PathLike
 from pipeline.stages.order.cut import Skip, Take
 from pipeline.stages.order.enumerate import Enumerate
 from pipeline.stages.order.repeat import Repeat
 from pipeline.stages.order.shuffle import Shuffle
 from pipeline.stages.rowwise.base import Rename, Select
-from pipeline.stages.rowwise.functions import Filter, Map, MapBlocks
+from pipeline.stages.rowwise.functions import Filter, Map
+from pipeline.stages.rowwise.map_blocks import MapBlocks
 from pipeline.stages.shape.batch import Batch
 from pipeline.stages.shape.bucket import Bucket
 from pipeline.stages.shape.pack import Pack
@@ -129,9 +130,36 @@ class Dataset:
     # Row by row.
 
     @printed_as_called
-    def map(self, fn: Function, *, seed: int | None = None, threads: int | None = None) -> Dataset:
-        """Replaces each output, a dict, with `fn(output)`, or `fn(output, rng)` given a `seed`."""
-        return self._then(Map(self._stage, fn, *_call_options(seed, threads)))
+    def map(
+        self,
+        fn: Function,
+        *,
+        seed: int | None = None,
+        threads: int | None = None,
+        processes: int | None = None,
+    ) -> Dataset:
+        """Replaces each output, a dict, with `fn(output)`, or `fn(output, rng)` given a `seed`.
+
+        `threads` suit a function that releases the GIL, and `processes` one that holds it. Neither
+        changes the output.
+        """
+        options = _call_options(seed, threads)
+        return self._then(Map(self._stage, fn, *options, processes=_processes(processes)))
+
+    @printed_as_called
+    def flat_map(
+        self,
+        fn: Function,
+        *,
+        seed: int | None = None,
+        threads: int | None = None,
+        processes: int | None = None,
+    ) -> Dataset:
+        """As `map`, but `fn` returns or yields any number of examples for each one."""
+        from pipeline.stages.prepare.flat_map import FlatMap
+
+        options = _call_options(seed, threads)
+        return self._then(FlatMap(self._stage, fn, *options, processes=_processes(processes)))
 
     @printed_as_called
     def map_blocks(
@@ -148,10 +176,12 @@ class Dataset:
         *,
         seed: int | None = None,
         threads: int | None = None,
+        processes: int | None = None,
         reason: str = "filter",
     ) -> Dataset:
         """Keeps the outputs for which `fn` is true. `stats` counts the rest under `reason`."""
-        return self._then(Filter(self._stage, fn, *_call_options(seed, threads), reason))
+        options = *_call_options(seed, threads), reason
+        return self._then(Filter(self._stage, fn, *options, processes=_processes(processes)))
 
     @printed_as_called
     def select(self, *columns: str | Iterable[str]) -> Dataset:
@@ -234,6 +264,38 @@ class Dataset:
         template = ChatTemplate(tokenizer, chat_template, variables, _names(may_omit))
         columns = column if isinstance(column, str) else tuple(column)
         return self._then(TokenizeChat(self._stage, template, columns, bad_records))
+
+    # By content.
+
+    def split(
+        self,
+        fractions: Mapping[str, float],
+        *,
+        by: str | Iterable[str] | None = None,
+        seed: int = 0,
+    ) -> dict[str, Dataset]:
+        """A dataset for each name in `fractions`, which must add up to 1.
+
+        A hash of the columns `by`, or of all, decides an example's part. So equal examples fall in
+        one part, and stay there when the data is reordered or grows.
+        """
+        from pipeline.stages.prepare.split import Split, ranges_of
+
+        columns, parts = None if by is None else _column_set(by), {}
+        ranges = ranges_of(fractions)
+        text = call_text("split", (dict(fractions),), {"by": by, "seed": seed})
+        for name, (start, stop) in ranges.items():
+            stage = Split(self._stage, start, stop, columns, whole("seed", seed, None))
+            parts[name] = self._then(stage)
+            parts[name]._calls = (*self._calls, f"{text}[{name!r}]")
+        return parts
+
+    @printed_as_called
+    def deduplicate(self, by: str | Iterable[str] | None = None) -> Dataset:
+        """Keeps the first of the examples that are equal in the columns `by`, or in all."""
+        from pipeline.stages.prepare.deduplicate import Deduplicate
+
+        return self._then(Deduplicate(self._stage, None if by is None else _column_set(by)))
 
     # Order.
 
@@ -445,9 +507,24 @@ class Dataset:
             )
         )
 
+    @printed_as_called
+    def unbatch(self) -> Dataset:
+        """The examples of each batch, without padding; for batches of packed rows, those rows."""
+        from pipeline.stages.prepare.unbatch import Unbatch
+
+        return self._then(Unbatch(self._stage))
+
 
 def _call_options(seed: int | None, threads: int | None) -> tuple[int | None, int | None]:
     return optional_whole("seed", seed, None), optional_whole("threads", threads, 0)
+
+
+def _processes(count: int | None) -> int | None:
+    return optional_whole("processes", count, 0)
+
+
+def _column_set(names: str | Iterable[str]) -> tuple[str, ...]:
+    return tuple(sorted(set(_names(names))))
 
 
 def _names(names: str | Iterable[str]) -> tuple[str, ...]:

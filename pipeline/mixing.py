@@ -1,12 +1,13 @@
-"""The function that makes one dataset of several."""
+"""The functions that make one dataset of several."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from pipeline.dataset import Dataset
 from pipeline.engine.checks import whole
 from pipeline.printing import printed_as_called
 from pipeline.stages.order.mix import Mix
+from pipeline.stages.prepare.concatenate import Concatenate
 
 
 @printed_as_called
@@ -35,6 +36,16 @@ def mix(
     stages = tuple(each._stage for each in listed)
     options = whole("seed", seed, None), by, stop, source_column, names
     return listed[0]._then(Mix(stages, tuple(map(float, given)), *options))
+
+
+@printed_as_called
+def concatenate(datasets: Iterable[Dataset]) -> Dataset:
+    """All of the first dataset, then all of the second, and so on. Only the last may be endless."""
+    is_list = isinstance(datasets, Iterable) and not isinstance(datasets, Dataset)
+    listed = list(datasets) if is_list else []
+    if not listed or not all(isinstance(each, Dataset) for each in listed):
+        raise TypeError("concatenate needs a list of datasets")
+    return listed[0]._then(Concatenate(tuple(each._stage for each in listed)))
 
 
 def _in_order(weights: Any, names: tuple[str, ...] | None) -> Any:

@@ -48,6 +48,7 @@ class Facts(NamedTuple):
     keeps_rows: bool = False  # Each row in gives one row out, in the same order.
     by_row: bool = False  # What it makes of a row does not depend on the other rows.
     keys_in_order: bool = False  # Sorting its rows by key gives their order in the source.
+    reads_values: bool = False  # Lengths alone do not tell how many rows it gives.
     makes_windows: bool = False  # Each step is a whole window, with borders fixed by the recipe.
     counts_rounds: bool = False  # Its state counts rounds of all the ranks, so any rank can use it.
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
 from itertools import islice
 from time import perf_counter
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pipeline.engine.pool import (
     Pool,
@@ -44,6 +44,7 @@ class Workers:
         self._shared = Pool(self.size - 1)
         self._own_pools: dict[tuple[str, int], Pool] = {}
         self._producers: list[threading.Thread] = []
+        self._kept: dict[object, Any] = {}
         self._nested = threading.local()
         if self.size == 0:
             prime_heap()
@@ -66,10 +67,19 @@ class Workers:
         pools, deadline = [self._shared, *self._own_pools.values()], perf_counter() + _JOIN_SECONDS
         for pool in pools:
             pool.close()
+        for resource in list(self._kept.values()):
+            resource.close()
         for thread in self._producers:  # First, since they start the pools' threads.
             join_thread(thread, deadline)
         for pool in pools:
             pool.join(deadline)
+
+    def kept(self, key: object, make: Callable[[], T]) -> T:
+        """What `make` gave when `key` was first asked for. `stop` calls its `close` method."""
+        if key not in self._kept:
+            self._kept.setdefault(key, make())
+        self.check()  # If `stop` came too early to see it, it must not be used.
+        return self._kept[key]
 
     @contextmanager
     def timed(self, label: str | None) -> Iterator[None]:

@@ -10,6 +10,7 @@ from pipeline.columns.table import SOURCE
 from pipeline.engine.block import NO_COUNTS, Counts
 from pipeline.engine.stage import Stage
 from pipeline.planner.walking import stores
+from pipeline.stages.order.combining import Combining
 from pipeline.stages.order.mix import Mix
 
 # The forms in which `Stage.locate` names a place.
@@ -50,9 +51,9 @@ def delivered_counts(records: np.ndarray, mixture: Mix | None) -> Counts:
 def origin_of(stage: Stage, record: np.ndarray) -> dict[str, Any]:
     """Such as `{"source": "web", "file": "/data/a.jsonl", "line": 7}`."""
     key, names = record[:BEGUN].copy(), []
-    while isinstance(stage := _keyed_by(stage), Mix):
-        key[SOURCE], index = divmod(int(key[SOURCE]), len(stage.sources))
-        names.append(stage.name_of(index))
+    while isinstance(stage := _keyed_by(stage), Combining):
+        index, key = stage.source_of(key)
+        names += [stage.name_of(index)] if isinstance(stage, Mix) else []
         stage = stage.sources[index]
     origin: dict[str, Any] = {}
     if names:

@@ -71,6 +71,7 @@ def _needs_only_lengths(stage: Stage, later: Later) -> bool:
         return is_written_first or stage.as_source(None) is not None
     if not stage.inputs:
         return isinstance(stage, Indexable)
-    if stage.functions() or (stage.facts.by_row and not isinstance(stage, Renaming)):
+    computes = stage.facts.by_row and not isinstance(stage, Renaming)
+    if stage.functions() or computes or stage.facts.reads_values:
         return False
     return all(_needs_only_lengths(each, (stage, *later)) for each in stage.inputs)

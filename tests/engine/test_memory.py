@@ -32,7 +32,7 @@ def peak_of(dataset):
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch, unprimed_heap):
-    monkeypatch.setattr("pipeline.stages.rowwise.functions._MAP_BLOCK_ROWS", 100)
+    monkeypatch.setattr("pipeline.stages.rowwise.map_blocks._MAP_BLOCK_ROWS", 100)
     monkeypatch.setattr("pipeline.snapshot.source._GROUP_BYTES", 1 << 20)
 
 

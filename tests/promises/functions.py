@@ -27,6 +27,18 @@ def indivisible_rows(divisor, columns):
     return {name: column[columns["x"] % divisor != 0] for name, column in columns.items()}
 
 
+def copies(name, example):
+    return [{**example, name: i} for i in range(example["x"] % 3)]
+
+
+def lucky_copies(example, rng):
+    return [example] * lucky(example, rng)
+
+
+def with_remainder(name, divisor, example):
+    return {**example, name: example["x"] % divisor}
+
+
 def lucky(output, rng):
     return rng.random() < 0.7
 

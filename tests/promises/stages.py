@@ -680,6 +680,132 @@ def _batching_changes(facts, remainder):
     return changes | {"level": "batches", "padded": padded, "loose_rows": False}
 
 
+# Preparing.
+
+
+class Split(Stage):
+    part: str = "a"
+    seed: int = 0
+
+    @classmethod
+    def draw(cls, rng):
+        return cls(rng.choice("ab"), _seed(rng))
+
+    def fits(self, facts):
+        return facts.level == "examples" and not facts.endless
+
+    def changes(self, facts, recipe):
+        return {"filtered": True}
+
+    def apply(self, dataset, recipe, work):
+        return dataset.split({"a": 0.7, "b": 0.3}, by="x", seed=self.seed)[self.part]
+
+    def expected(self, before, recipe):
+        """The numbers on their own, in another order and dtype, must fall in the same part."""
+        numbers = np.array(sorted({0, *(each.x for each in flat(before))}), np.uint16)
+        part = self.apply(pipeline.from_arrays({"x": numbers}), recipe, None)
+        members = {int(each["x"]) for each in part.prefetch(threads=0)}
+        return [output for output in before if output[0].x in members]
+
+
+class Deduplicate(Stage):
+    divisor: int
+
+    @classmethod
+    def draw(cls, rng):
+        return cls(rng.choice([2, 7, 13, 1000]))
+
+    def fits(self, facts):
+        return facts.level == "examples" and not facts.endless
+
+    def changes(self, facts, recipe):
+        return _cut_by_place(facts) | {"loose_members": False}
+
+    def apply(self, dataset, recipe, work):
+        name = recipe.new_column("remainder")
+        return dataset.map(partial(functions.with_remainder, name, self.divisor)).deduplicate(name)
+
+    def expected(self, before, recipe):
+        firsts = {}
+        for each in flat(before):
+            firsts.setdefault(each.x % self.divisor, each)
+        name = recipe.new_column("remainder")
+        return [(each.with_column(name, key),) for key, each in firsts.items()]
+
+
+class FlatMap(Stage):
+    threads: int | None = None
+
+    @classmethod
+    def draw(cls, rng):
+        return cls(rng.choice([None, None, 2]))
+
+    def fits(self, facts):
+        return facts.level == "examples" and not facts.endless
+
+    def changes(self, facts, recipe):
+        return {"filtered": True, "draws": ()}  # The copies of an example share its draws.
+
+    def apply(self, dataset, recipe, work):
+        function = partial(functions.copies, recipe.new_column("copy"))
+        return dataset.flat_map(function, threads=self.threads)
+
+    def expected(self, before, recipe):
+        name = recipe.new_column("copy")
+        return [(each.with_column(name, i),) for each in flat(before) for i in range(each.x % 3)]
+
+
+class SeededFlatMap(SeededFilter):
+    def fits(self, facts):
+        return facts.level == "examples" and not facts.endless
+
+    def apply(self, dataset, recipe, work):
+        return dataset.flat_map(functions.lucky_copies, seed=self.seed)
+
+
+class Concatenate(Stage):
+    size: int
+    repeat_other: bool = False
+
+    @classmethod
+    def draw(cls, rng):
+        return cls(rng.randint(1, 12), rng.random() < 0.15)
+
+    def fits(self, facts):
+        may_repeat = not self.repeat_other or Repeat().fits(facts)
+        return facts.branchings < MOST_BRANCHINGS and not facts.endless and may_repeat
+
+    def changes(self, facts, recipe):
+        return {"branchings": facts.branchings + 1, "endless": self.repeat_other}
+
+    def _other(self, recipe):
+        return recipe.branch(self.size).then(*[Repeat()] * self.repeat_other)
+
+    def apply(self, dataset, recipe, work):
+        return pipeline.concatenate([dataset, work.dataset(self._other(recipe))])
+
+    def check(self, before, after, recipe, work):
+        _require_outputs(after, before + work.outputs(self._other(recipe)), recipe.then(self).facts)
+
+
+class Unbatch(Stage):
+    weight = 6
+
+    def fits(self, facts):
+        return facts.level == "batches" and not facts.unmarked
+
+    def changes(self, facts, recipe):
+        level = "rows" if facts.packed else "examples"
+        return {"level": level, "bucketed": False, "padded": False}
+
+    def apply(self, dataset, recipe, work):
+        return dataset.unbatch()
+
+    def check(self, before, after, recipe, work):
+        require(all(after), "gives no padding")
+        _require_outputs(flat(after), flat(before), recipe.facts)
+
+
 # Stages in the order of a training recipe, each with the chance that it is there.
 _USUAL = [
     (SeededFilter, 0.2),

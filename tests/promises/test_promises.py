@@ -93,7 +93,7 @@ def test_threads_and_block_sizes_change_nothing(tmp_path, small_windows, lines, 
     assert everything(dataset.prefetch(1, threads=3)) == expected
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("pipeline.sources.text.lines.BLOCK_BYTES", 1 << 20)
-        patch.setattr("pipeline.stages.rowwise.functions._CALLS_PER_BLOCK", 100)
+        patch.setattr("pipeline.stages.rowwise.calling._CALLS_PER_BLOCK", 100)
         patch.setattr("pipeline.stages.rowwise.tokenize.BLOCK_BYTES", 1)
         assert everything(dataset) == expected
 

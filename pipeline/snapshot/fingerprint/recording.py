@@ -43,16 +43,18 @@ _busy = threading.local()  # A recorder's own reads raise events too.
 
 
 class Recorder:
-    def __init__(self, stage: Stage, code: UserCode, snapshots: str) -> None:
+    def __init__(self, stage: Stage | None, code: UserCode, snapshots: str) -> None:
         """`code` is that of `stage`. Nothing under `snapshots`, their own path, counts."""
-        self.code, self.used = code, Dependencies()
+        self.code, self.used, self.snapshots = code, Dependencies(), snapshots
         # What `from_iterable` was given runs under its frames, even if it is a library's generator.
-        iterates = any(isinstance(each, iterable.FromIterable) for each in stage.lineage())
+        stages = stage.lineage() if stage else ()
+        iterates = any(isinstance(each, iterable.FromIterable) for each in stages)
         self._runner = iterable.__file__ if iterates else None
         self._ignored = (*_NOT_DATA, os.path.join(snapshots, ""))
         self._threads: WeakSet[threading.Thread] = WeakSet()
         self._sources: set[str] = set()  # The files of code that ran, beyond the fingerprint's.
         self._bytes_left, self._started = _DIGESTED_BYTES, time.time_ns()
+        self._noted_modules = (0, 0)  # The counts of modules and of `_sources` at the last look.
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -124,6 +126,9 @@ class Recorder:
 
     def _note_modules(self) -> None:
         """A package counts with all of it that is loaded, since any part may have been called."""
+        if self._noted_modules == (counts := (len(sys.modules), len(self._sources))):
+            return
+        self._noted_modules = counts
         loaded = {path: name for name, path in loaded_modules()}
         ran = {path for path in self._sources.copy() if origin_of(path) in ("own", "installed")}
         packages = self.code.libraries | {
@@ -186,6 +191,11 @@ class Recorder:
     def _started_thread(self, function: Any, *_: Any) -> None:
         if isinstance(thread := getattr(function, "__self__", None), threading.Thread):
             self._threads.add(thread)
+
+
+def recorders_of(function: Any) -> list[Recorder]:
+    """Those that are listening to a recipe with this function."""
+    return [each for each in _recorders.copy() if any(r is function for r in each.code.roots)]
 
 
 def _is_library_import(frame: FrameType) -> bool:

@@ -1,24 +1,23 @@
 """Mixing: several datasets become one stream, in set proportions."""
 
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, field
 from math import inf, isfinite
 from typing import Any
 
 import numpy as np
 
-from pipeline.columns.groups import Groups, with_examples
+from pipeline.columns.groups import Groups
 from pipeline.columns.hashing import uniform
 from pipeline.columns.spans import offsets_of
-from pipeline.columns.table import SOURCE, Columns, Table, join_tables
+from pipeline.columns.table import Table, join_tables
 from pipeline.engine.block import BLOCK_BYTES, Counts, Step, Steps, add_counts
 from pipeline.engine.checks import one_of
-from pipeline.engine.dtypes import DtypeChange, with_settled_dtype
 from pipeline.engine.facts import Facts, Kinds, merged_facts
 from pipeline.engine.fields import ADDED
 from pipeline.engine.stage import Request, Stage
 from pipeline.engine.windows import WindowReader
+from pipeline.stages.order.combining import Combining
 from pipeline.stages.order.mix_rows import (
     Marker,
     common_dtypes,
@@ -31,7 +30,7 @@ _STEP_ROWS, _STEP_BATCHES = 8192, 128
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Mix(Stage):
+class Mix(Combining):
     """Each source has a clock, which its examples advance by their size over its weight.
 
     An example leaves at a random moment of its own stretch of time. Merging by those moments is
@@ -39,7 +38,6 @@ class Mix(Stage):
     """
 
     name = "mix"
-    sources: tuple[Stage, ...] = field(repr=False)
     weights: tuple[float, ...]
     seed: int = 0
     by: str = "examples"
@@ -54,15 +52,7 @@ class Mix(Stage):
             raise ValueError(f"mix: {len(self.weights)} weights for {len(self.sources)} datasets")
         if not all(isfinite(w) and w >= 0 for w in self.weights) or not any(self.weights):
             raise ValueError(f"mix: weights must not be negative, nor all 0: {list(self.weights)}")
-        if len({source.facts.level for source in self.sources}) > 1:
-            raise ValueError("mix: the datasets must all be of examples, of rows or of batches")
-        known = [
-            dict(source.facts.kinds) for source in self.sources if source.facts.kinds is not None
-        ]
-        for kinds in known:
-            if kinds != known[0]:
-                raise ValueError(f"mix: the columns differ, {known[0]} and {kinds}; see rename()")
-            self.check_columns(kinds)
+        self.check_sources()
 
     def name_of(self, index: int) -> str | int:
         """What `stats`, errors and saved state call a source."""
@@ -74,10 +64,6 @@ class Mix(Stage):
             raise ValueError("mix by tokens needs sequences: call it just after tokenize()")
         if self.source_column in kinds:
             raise ValueError(f"mix: the column {self.source_column!r} exists already")
-
-    @property
-    def inputs(self) -> tuple[Stage, ...]:
-        return self.sources
 
     @property
     def _weighted(self) -> dict[int, Stage]:
@@ -101,17 +87,11 @@ class Mix(Stage):
         lengths = [source.length for source in self._weighted.values()]
         return None if self.stop == "first" or None in lengths else sum(filter(None, lengths))
 
-    def parameters(self) -> dict[str, Any]:
-        return {name: value for name, value in super().parameters().items() if name != "sources"}
-
-    def refreshed(self) -> Stage:
-        return replace(self, sources=tuple(source.refreshed() for source in self.sources))
-
     def locate(self, key: np.ndarray) -> str:
-        key = key.copy()
-        key[SOURCE], source = divmod(key[SOURCE], len(self.sources))
-        place = self.sources[source].locate(key)
-        return place if self.names is None else f"source {self.names[source]!r}: {place}"
+        place = super().locate(key)
+        if self.names is None:
+            return place
+        return f"source {self.names[self.source_of(key)[0]]!r}: {place}"
 
     def steps(self, request: Request, state: Any) -> Steps:
         # For each source: its position, and the rows and units delivered. Empty once it has ended.
@@ -140,29 +120,8 @@ class Mix(Stage):
                 if end <= horizon and end < inf:
                     progress = []
                 order = np.argsort(np.concatenate(moments), kind="stable")
-                table = self._with_one_dtype(join_tables(tables).take(order))
+                table = self.with_one_dtype(join_tables(tables).take(order))
                 yield Step(table, tuple(progress), add_counts(*counts))
-
-    @cached_property
-    def settled(self) -> dict[str, str]:
-        """The dtypes that hold the values of all the sources, for steps that lack some of them."""
-        return {}
-
-    def _with_one_dtype(self, table: Table) -> Table:
-        if not (
-            odd := [n for n, d in common_dtypes([table]).items() if self.settled.get(n, d) != d]
-        ):
-            return table
-
-        def cast(rows: Columns) -> Columns:
-            try:
-                return rows.with_columns(
-                    {n: with_settled_dtype(self.settled, n, rows[n]) for n in odd}
-                )
-            except DtypeChange as change:
-                raise self.bad_row(rows, change.row, str(change)) from None
-
-        return with_examples(table, cast)
 
 
 class _Feed:

@@ -1,0 +1,1 @@
+"""Runs a stage's function in other processes, for `processes=`."""

@@ -1,0 +1,84 @@
+"""Turns the dicts that a user's function returns into columns."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from pipeline.columns.conversion import REUSABLE, as_column, detached
+from pipeline.columns.misfits import MISFITS, passed_through
+from pipeline.columns.table import Columns
+from pipeline.columns.values import Column, object_column
+from pipeline.engine.dtypes import DtypeChange, batches_with_settled_dtype, with_settled_dtype
+from pipeline.engine.stage import Stage
+
+Row = dict[str, Any]
+Function = Callable[[Row], Any]
+Outcome = tuple[list[Any], Exception | None]  # The results up to the first error, and that error.
+
+
+def until_error(results: Iterable[Any]) -> Outcome:
+    found: list[Any] = []
+    try:
+        found.extend(results)
+    except Exception as error:
+        return found, error
+    return found, None
+
+
+def named_columns(stage: Stage, result: Any) -> Mapping[str, Any]:
+    if not isinstance(result, Mapping):
+        raise TypeError(
+            f"{stage.name}: the function must return a dict of columns, not {type(result).__name__}"
+        )
+    return result
+
+
+def kept_result(stage: Stage, result: Any, given: Row) -> Row:
+    """A copy, since the function may reuse a dict or a buffer before results are collected.
+
+    The values that it was `given` are ours, and need none.
+    """
+    result = {**(result if type(result) is dict else named_columns(stage, result))}
+    for name in result:
+        value = result[name]
+        if type(value) in REUSABLE and value is not given.get(name):
+            result[name] = detached(value)
+    return result
+
+
+def tables_of(stage: Any, inputs: Columns, results: list[Row]) -> Iterator[Columns]:
+    """The table of the results, each of which came from that row of `inputs`.
+
+    If one does not fit the others, it gives the table of those before it, and then raises. The
+    stage keeps the dtypes of its columns in `settled`.
+    """
+    misfits = None if stage.facts.level == "batches" else inputs.misfits
+    if misfits is not None:
+        misfits = passed_through(inputs.stored, results, misfits)
+    names = results[0].keys()
+    if set(map(len, results)) != {len(names)} or set().union(*results) != names:
+        odd = next(row for row, result in enumerate(results) if result.keys() != names)
+        for result, own in zip(results, () if misfits is None else misfits, strict=False):
+            result.update(own or ())
+        yield from tables_of(stage, inputs.take(slice(0, odd)), results[:odd])
+        cause = f"{stage.name} returned the columns {list(results[odd])}, after {list(names)}"
+        raise stage.bad_row(inputs, odd, cause)
+    # A column of fixed-shape arrays stays one; any other array is a sequence.
+    shapes, kinds = inputs.spec(), inputs.kinds
+    columns: dict[str, Column] = {}
+    try:
+        for name in names:
+            values = [result[name] for result in results]
+            if stage.facts.level == "batches":
+                values = batches_with_settled_dtype(stage.settled, name, values)
+                columns[name] = object_column(values)
+            else:
+                fixed = kinds.get(name) == "fixed" and shapes[name].shape != ()
+                column = as_column(name, values, fixed=fixed)
+                columns[name] = with_settled_dtype(stage.settled, name, column)
+    except DtypeChange as change:
+        if odd := change.row:
+            yield from tables_of(stage, inputs.take(slice(0, odd)), results[:odd])
+        raise stage.bad_row(inputs, odd, f"in {stage.name}, {change}") from None
+    if misfits is not None:
+        columns[MISFITS] = misfits
+    yield Columns(columns, inputs.keys).with_members(inputs.members)
