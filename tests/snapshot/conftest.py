@@ -34,8 +34,10 @@ def bytes_read(monkeypatch):
     """A function that calls another, and returns how many bytes that read from local shards."""
     sizes, pread = [], os.pread
 
-    def counting(*arguments):
-        sizes.append(len(data := pread(*arguments)))
+    def counting(descriptor, *span):
+        data = pread(descriptor, *span)
+        if os.fstat(descriptor).st_nlink:  # A shuffle's temporary copy has no name.
+            sizes.append(len(data))
         return data
 
     def measure(work):

@@ -116,7 +116,7 @@ def test_a_shuffles_copy_on_disk_has_only_addresses(cache, stored, bytes_read, m
     monkeypatch.setattr("pipeline.stages.order.copy._HELD_BYTES", 1 << 20)
     own = SHAPES["concat"](stored).shard(RANKS, 3)
     assert everything(own) == everything(SHAPES["concat"](documents()).shard(RANKS, 3))
-    assert bytes_read(lambda: list(own)) < 5 * size_of(cache) / RANKS  # The copy is counted too.
+    assert bytes_read(lambda: list(own)) < 4 * size_of(cache) / RANKS
 
 
 def peak_bytes(dataset):
