@@ -160,14 +160,27 @@ def _borders(starts: np.ndarray) -> dict[str, Any]:
 
 def _shifted(tokens: _Tokens, start_id: int | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Inputs, labels and the labels' weights. Nothing moves from one example into another."""
-    ids, starts, real = tokens.ids, tokens.starts, tokens.segments > 0
+    ids, starts, padding = tokens.ids, tokens.starts, tokens.segments <= 0
     if start_id is not None:
-        inputs = np.where(starts, np.int32(start_id), np.roll(ids, 1, axis=1))
-        return inputs * real, tokens.targets * real, tokens.weights
-    # Column 0 is always a start, so what rolls round to the end of a row is masked too.
-    follows = real & ~starts
-    labels, weights = (np.roll(a * follows, -1, axis=1) for a in (tokens.targets, tokens.weights))
-    return ids * real, labels, weights
+        inputs = _moved(ids, 1)
+        inputs[starts], inputs[padding] = np.int32(start_id), 0
+        return inputs, _zeroed(tokens.targets.copy(), padding), tokens.weights
+    # Column 0 is always a start, so what moves in from the next row is zeroed too.
+    has_no_label = _moved(starts | padding, -1)
+    labels, weights = (_zeroed(_moved(a, -1), has_no_label) for a in (tokens.targets, tokens.weights))
+    return _zeroed(ids.copy(), padding), labels, weights
+
+
+def _moved(array: np.ndarray, places: int) -> np.ndarray:
+    """As `np.roll(array, places)`, which takes several times as long on a batch."""
+    flat = array.ravel()
+    return np.concatenate([flat[-places:], flat[:-places]]).reshape(array.shape)
+
+
+def _zeroed(array: np.ndarray, where: np.ndarray) -> np.ndarray:
+    """Changes the array in place, which is quicker than multiplying it by a mask."""
+    array[where] = 0
+    return array
 
 
 def _count(weights: np.ndarray) -> np.ndarray:
