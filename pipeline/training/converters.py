@@ -167,7 +167,9 @@ def _shifted(tokens: _Tokens, start_id: int | None) -> tuple[np.ndarray, np.ndar
         return inputs, _zeroed(tokens.targets.copy(), padding), tokens.weights
     # Column 0 is always a start, so what moves in from the next row is zeroed too.
     has_no_label = _moved(starts | padding, -1)
-    labels, weights = (_zeroed(_moved(a, -1), has_no_label) for a in (tokens.targets, tokens.weights))
+    labels, weights = (
+        _zeroed(_moved(a, -1), has_no_label) for a in (tokens.targets, tokens.weights)
+    )
     return _zeroed(ids.copy(), padding), labels, weights
 
 

@@ -27,6 +27,7 @@ from pipeline.sources.arrow.types import (
 )
 from pipeline.sources.base import Joinable, Parser, Piece, SequentialSource
 from pipeline.sources.files.finding import File, Files, is_url
+from pipeline.sources.files.overlap import map_overlapped
 from pipeline.sources.files.version import StoreError
 
 # Part of the order of a shuffle, and so of saved state.
@@ -69,6 +70,11 @@ def _opened(file: File, footer: Any = None) -> Iterator[Any]:
         yield reader
 
 
+def _footer_and_schema(file: File) -> tuple[Any, Any]:
+    with _opened(file) as reader:
+        return reader.metadata, reader.schema_arrow
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Parquet(SequentialSource):
     """A chunk is a row group. A row's `PLACE` is its number in the file, from 0."""
@@ -86,11 +92,11 @@ class Parquet(SequentialSource):
     def _opened_files(self) -> tuple[list[Any], list[Any]]:
         """The footer of each file, and the different schemas among them."""
         footers, schemas = [], []
-        for file in self.files:
-            with _opened(file) as reader:
-                footers.append(reader.metadata)
-                if (schema := reader.schema_arrow) not in schemas:
-                    schemas.append(schema)
+        each = map_overlapped if any(is_url(file.path) for file in self.files) else map
+        for footer, schema in each(_footer_and_schema, self.files):
+            footers.append(footer)
+            if schema not in schemas:
+                schemas.append(schema)
         return footers, schemas
 
     @property

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import stat
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 from pipeline.errors import DataError
 from pipeline.sources.files.paths import is_url
@@ -29,7 +29,7 @@ class File(Version):
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):
             raise DataError(f"{path}: not a regular file")
-        return cls(path, status.st_size, _stamp(status))
+        return cls(path, status.st_size, _LocalStamp.of(status))
 
     def open(self) -> FileReader:
         if is_url(self.path):
@@ -47,6 +47,33 @@ class File(Version):
         return sample_digests([self])[0]
 
 
+class _Status(NamedTuple):
+    """What `stat` says of a local file, apart from its size."""
+
+    modified: int
+    changed: int  # Any write moves this time, and no tool can put it back.
+    inode: int
+    attributes: tuple[int, ...]  # A change to one of these moves that time too.
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> _Status:
+        attributes = status.st_mode, status.st_nlink, status.st_uid, status.st_gid
+        return cls(status.st_mtime_ns, status.st_ctime_ns, status.st_ino, attributes)
+
+
+class _LocalStamp(str):
+    """A local file's stamp, with the last status at which its content was still as listed."""
+
+    __slots__ = ("status",)
+    status: _Status
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> _LocalStamp:
+        stamp = cls(f"{status.st_mtime_ns}:{status.st_ctime_ns}")
+        stamp.status = _Status.of(status)
+        return stamp
+
+
 class LocalReader(FileReader):
     """Checks the file after each read, so that no byte of another version is ever returned.
 
@@ -56,7 +83,7 @@ class LocalReader(FileReader):
 
     def __init__(self, file: File, check_at_exit: bool = False) -> None:
         super().__init__(file)
-        self._stamp, self._check_at_exit, self._descriptor = file.stamp, check_at_exit, -1
+        self._check_at_exit, self._descriptor = check_at_exit, -1
         try:
             self._descriptor = os.open(file.path, os.O_RDONLY)
             # The first reader of a file notes its digest, while the file is still as listed.
@@ -85,20 +112,27 @@ class LocalReader(FileReader):
         return data
 
     def check(self) -> None:
+        stamp = cast(_LocalStamp, self.file.stamp)
+        known = stamp.status
         try:
             status = os.stat(self.file.path)
         except FileNotFoundError:
             raise self.file.vanished() from None
-        stamp = _stamp(status)
-        if status.st_size != self.file.size or _modified(stamp) != _modified(self._stamp):
+        if status.st_size != self.file.size or status.st_mtime_ns != known.modified:
             raise self.file.changed(status.st_size)
-        if stamp != self._stamp:
-            # A chmod or a hard link moves only the time of the last status change. So does a copy
-            # that keeps the time of modification, and the content tells the two apart.
-            is_same_file = os.path.samestat(status, os.fstat(self._descriptor))
-            if not is_same_file or self._read_digest() != self.digest:
-                raise self.file.changed()
-            self._stamp = stamp
+        if status.st_ctime_ns == known.changed:
+            return
+        # Only a chmod, a chown or a hard link excuses this. The digest catches most tools that
+        # rewrite a file and also set its mode.
+        now = _Status.of(status)
+        if now.inode != known.inode or self._read_digest() != self.digest:
+            raise self.file.changed()
+        if now.attributes == known.attributes:
+            raise DataError(
+                f"{self.file.changed()}. Its status-change time moved, but not its mode, owner or"
+                " links, so it may have been rewritten with its time of modification put back"
+            )
+        stamp.status = now
 
     def _read_digest(self) -> str:
         ranges = _sample_ranges(self.file)
@@ -118,14 +152,6 @@ class LocalReader(FileReader):
                 self.check()
         finally:
             self.close()
-
-
-def _stamp(status: os.stat_result) -> str:
-    return f"{status.st_mtime_ns}:{status.st_ctime_ns}"
-
-
-def _modified(stamp: str) -> str:
-    return stamp.partition(":")[0]
 
 
 def sample_digests(files: Sequence[File]) -> list[str]:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from codecs import BOM_UTF8
-from collections.abc import Generator, Iterator
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
@@ -23,7 +23,8 @@ from pipeline.sources.bad_records import parse_good_rows
 from pipeline.sources.base import Joinable, Parser, Piece, SequentialSource, Source
 from pipeline.sources.files.chunked import ChunkedFiles, Span
 from pipeline.sources.files.finding import Files
-from pipeline.sources.files.paths import compression_of
+from pipeline.sources.files.overlap import OVERLAPPED_CALLS, map_overlapped
+from pipeline.sources.files.paths import compression_of, is_url
 from pipeline.sources.files.streams import MAX_RECORD_BYTES, is_utf8
 from pipeline.sources.files.version import FileReader
 from pipeline.sources.text.line_blocks import (
@@ -77,6 +78,16 @@ class _Lines(Source):
         file = self.files[number]
         with closing(first_lines(file, self.encoding, self.max_record_bytes)) as head:
             return self.format.for_file(file.path, head)
+
+    def _read_remote_headers(self, read: Callable[[int], object], numbers: Iterable[int]) -> None:
+        """Calls `read` for the remote files among these, so that their requests overlap."""
+
+        def attempt(number: int) -> None:
+            with suppress(DataError):  # It is raised when the file's turn comes.
+                read(number)
+
+        if len(remote := [number for number in numbers if is_url(self.files[number].path)]) > 1:
+            map_overlapped(attempt, remote)
 
     def _parse(self, records: Records, keys: np.ndarray) -> Piece:
         def parse(rows: Index) -> tuple[Columns, Counts]:
@@ -142,6 +153,12 @@ class SeekableLines(_Lines, ChunkedFiles):
         ranges = list(map(_Range, files.tolist(), *offsets))
         in_order = sorted(ranges, key=lambda each: (each.file, each.start))
         open_file = self.opener(chunks, self._likely_reads(in_order))
+
+        def read_header(number: int) -> None:
+            with open_file(number) as stream:
+                self._first_record(stream, number)
+
+        self._read_remote_headers(read_header, set(files.tolist()).difference(self._first_records))
         for number, group in groupby(in_order, lambda each: each.file):
             in_file = list(group)
             try:
@@ -250,8 +267,23 @@ class StreamedLines(_Lines, SequentialSource):
     def num_chunks(self) -> int:
         return len(self.files)
 
+    @cached_property
+    def _next_layouts(self) -> dict[int, tuple[LineFormat, int]]:
+        """Those of the remote files that are about to be streamed."""
+        return {}
+
+    def chunk_order(self, request: Request, start: int) -> Iterator[np.ndarray]:
+        def read_header(number: int) -> None:
+            self._next_layouts[number] = self._layout(number)
+
+        for order in super().chunk_order(request, start):
+            for first in range(0, len(order), OVERLAPPED_CALLS):
+                chunks = order[first : first + OVERLAPPED_CALLS]
+                self._read_remote_headers(read_header, chunks.tolist())
+                yield chunks
+
     def stream(self, request: Request, chunk: int) -> Generator[Parser, None, None]:
-        format, skipped = self._layout(chunk)
+        format, skipped = self._next_layouts.pop(chunk, None) or self._layout(chunk)
         blocks = line_blocks(
             self.files[chunk], self.encoding, self.max_record_bytes, skipped, format.end_of_records
         )

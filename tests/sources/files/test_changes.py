@@ -1,10 +1,13 @@
 import gzip
 import os
+import pickle
+import time
 
 import pytest
 
 import pipeline
 from pipeline import DataError
+from pipeline.sources.files.file import File
 
 
 def save_parquet(path, words):
@@ -54,6 +57,37 @@ def test_a_chmod_or_a_hard_link_is_no_change(tmp_path, name):
     path.chmod(0o400)
     os.link(path, tmp_path / "link")
     assert len(list(iterator)) == 24_999
+
+
+def edit_unseen(path):
+    """Changes one letter away from the start, middle and end, and puts the file's times back."""
+    time.sleep(0.02)  # The file system's clock moves in ticks.
+    before = path.stat()
+    with path.open("r+b") as file:
+        file.seek(path.read_bytes().index(b"old", before.st_size * 3 // 4))
+        file.write(b"O")
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_a_small_edit_that_keeps_the_time_is_an_error(tmp_path, name):
+    iterator, path, _ = started(tmp_path, name)
+    edit_unseen(path)
+    with pytest.raises(DataError, match=f"{name}.*changed"):
+        for row in iterator:
+            assert row["text"].islower()
+
+
+def test_a_chmod_excuses_no_later_edit(tmp_path):
+    save_lines(path := tmp_path / "a.txt", ["old"] * 100_000)
+    file = pickle.loads(pickle.dumps(File.at(str(path))))  # As a worker process gets it.
+    for mode in (0o600, 0o644):
+        time.sleep(0.02)
+        path.chmod(mode)
+        file.check()
+    edit_unseen(path)
+    with pytest.raises(DataError, match="status-change time"):
+        file.check()
 
 
 def test_a_file_that_is_replaced_or_deleted_while_it_is_open(tmp_path):

@@ -1,5 +1,5 @@
 import gzip
-import os
+import random
 import tracemalloc
 import zlib
 
@@ -68,7 +68,7 @@ def test_a_cut_at_any_byte_is_an_error(tmp_path, ending):
 @each_compression
 def test_junk_after_the_data_and_flipped_bits_are_errors(tmp_path, ending):
     data, path = (
-        COMPRESSORS[ending](os.urandom(300).hex().encode() + b"\n"),
+        COMPRESSORS[ending](random.Random(0).randbytes(300).hex().encode() + b"\n"),
         tmp_path / f"a{ending}",
     )
     for damaged in (

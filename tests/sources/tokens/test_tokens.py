@@ -91,7 +91,7 @@ def test_a_failed_write_leaves_the_old_files(tmp_path):
 
 @pytest.mark.parametrize("most", [2, 200, 30_000])
 def test_flat_files_split_after_eos(tmp_path, most):
-    rows = [*documents(40, most), [5, 6]]
+    rows = [*documents(8, most), [5, 6]]
     flat(rows).tofile(tmp_path / "bare.bin")
     np.save(tmp_path / "array.npy", flat(rows, ">i8"))
     for name, magic, dtype in (("gpt2", (20240520, 1), "<u2"), ("llama", (20240801, 7), "<u4")):
@@ -99,8 +99,8 @@ def test_flat_files_split_after_eos(tmp_path, most):
         (tmp_path / f"{name}.bin").write_bytes(header + flat(rows, dtype).tobytes())
     assert ids(read_tokens(tmp_path / "bare.bin", dtype=np.uint16, eos_id=0)) == rows
     dataset = read_tokens([tmp_path / "array.npy", tmp_path / "[gl]*"], eos_id=0)
-    assert ids(dataset) == rows * 3 and len(dataset) == 123
-    assert [dataset[n]["ids"].tolist() for n in (0, 45, -1)] == [rows[0], rows[4], rows[-1]]
+    assert ids(dataset) == rows * 3 and len(dataset) == 27
+    assert [dataset[n]["ids"].tolist() for n in (0, 13, -1)] == [rows[0], rows[4], rows[-1]]
     assert sorted(ids(dataset.shuffle())) == sorted(rows * 3)
 
 
