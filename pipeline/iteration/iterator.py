@@ -118,7 +118,9 @@ class DatasetIterator:
         # Runs when the iterator is dropped and when the interpreter exits, too.
         self._finalizer = weakref.finalize(self, _stop_if_ours, workers, self._pid)
         request = self._run.request(workers)
-        self._blocks = gathered_blocks(stage, request, self._ahead, self._current.position)
+        self._blocks = gathered_blocks(
+            stage, request, self._ahead, self._current.position, with_members=True
+        )
 
     def _stop(self) -> None:
         self._follows = False

@@ -22,11 +22,16 @@ class ReadAhead(NamedTuple):
 
 
 def gathered_blocks(
-    stage: Stage, request: Request, ahead: ReadAhead, position: Position = START
+    stage: Stage,
+    request: Request,
+    ahead: ReadAhead,
+    position: Position = START,
+    *,
+    with_members: bool = False,
 ) -> Iterator[Block]:
     """The stage's blocks with their plans carried out, in arrays that belong to the caller.
 
-    Every table knows its `members`.
+    If asked `with_members`, every table also has the records of its examples.
     """
 
     def planned() -> Generator[Block, None, None]:
@@ -41,9 +46,9 @@ def gathered_blocks(
 
     def gather(block: Block) -> Block:
         table = handed_over(block.table)
-        return block._replace(
-            table=table.with_members(members_of(table, stage.facts.level != "examples"))
-        )
+        if with_members and table.members is None:
+            table = table.with_members(members_of(table, stage.facts.level != "examples"))
+        return block._replace(table=table)
 
     return request.workers.map_ahead(gather, planned(), "gather", share)
 
