@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pipeline.columns.values import Spec
-from pipeline.engine.checks import by_column, optional_whole, whole
+from pipeline.engine.checks import by_column, optional_whole, positive, whole
 from pipeline.engine.stage import Request, Stage, outputs_of, slice_of
 from pipeline.engine.threads import Workers
 from pipeline.iteration.iterator import DatasetIterator
@@ -30,6 +30,7 @@ from pipeline.stages.rowwise.map_blocks import MapBlocks
 from pipeline.stages.shape.batch import Batch
 from pipeline.stages.shape.bucket import Bucket
 from pipeline.stages.shape.pack import Pack
+from pipeline.stages.shape.unpack import as_examples
 from pipeline.stages.shard.base import Shard
 
 if TYPE_CHECKING:
@@ -297,6 +298,55 @@ class Dataset:
 
         return self._then(Deduplicate(self._stage, None if by is None else _column_set(by)))
 
+    # Objectives.
+
+    @printed_as_called
+    def corrupt_spans(
+        self,
+        tokenizer: Any,
+        column: str | None = None,
+        *,
+        noise_density: float = 0.15,
+        mean_noise_span_length: float = 3.0,
+        sentinel_ids: Iterable[int] | None = None,
+        seed: int = 0,
+    ) -> Dataset:
+        """T5's span corruption: replaces a column of ids by `inputs` and `targets`.
+
+        The tokenizer supplies EOS, and the sentinels `<extra_id_0>` and so on unless `sentinel_ids`
+        lists others. Each example, or each segment of a packed row, is corrupted on its own, and
+        anew in each pass.
+        """
+        from pipeline.stages.objectives.building import corrupt_spans
+
+        rates = noise_density, mean_noise_span_length
+        return self._then(corrupt_spans(self._stage, tokenizer, column, seed, *rates, sentinel_ids))
+
+    @printed_as_called
+    def mask_tokens(
+        self,
+        tokenizer: Any,
+        column: str | None = None,
+        *,
+        mlm_probability: float = 0.15,
+        mask_replace_prob: float = 0.8,
+        random_replace_prob: float = 0.1,
+        mask_id: int | None = None,
+        special_ids: Iterable[int] = (),
+        seed: int = 0,
+    ) -> Dataset:
+        """BERT's masking: hides tokens of a column of ids, and adds `labels`, elsewhere -100.
+
+        A chosen token becomes the mask or a random token, or stays as it is. The tokenizer's
+        special tokens and `special_ids` are never chosen. Each pass chooses anew.
+        """
+        from pipeline.stages.objectives.building import mask_tokens
+
+        rates = mlm_probability, mask_replace_prob, random_replace_prob
+        return self._then(
+            mask_tokens(self._stage, tokenizer, column, seed, *rates, mask_id, special_ids)
+        )
+
     # Order.
 
     @printed_as_called
@@ -417,6 +467,7 @@ class Dataset:
         strategy: str = "dense",
         aligned: Mapping[str, str] | None = None,
         overlong: str = "error",
+        keep_eos: bool = False,
         max_segments: int | None = None,
         pad_values: Mapping[str, float] | None = None,
     ) -> Dataset:
@@ -425,7 +476,9 @@ class Dataset:
         `strategy` is "dense", "ordered" (keeps the order) or "concat" (cuts across examples).
         `aligned` names per-token side columns, as in `{"loss_weights": "ids"}`. Other columns
         have one value a segment; `max_segments` caps those, and so fixes their shape.
-        `overlong` is "error", "drop", "truncate" or "split".
+        `overlong` is "error", "drop", "truncate" or "split". With `keep_eos`, truncation keeps each
+        sequence's last token. After a `map` of packed rows, each segment is an example again, or
+        each row if the function returned no segment ids.
         """
         if not isinstance(lengths, Mapping) or not lengths:
             raise TypeError("pack needs a row length for each column, as in pack({'text': 512})")
@@ -433,25 +486,27 @@ class Dataset:
         segments = optional_whole("max_segments", max_segments)
         return self._then(
             Pack(
-                self._stage,
+                as_examples(self._stage),
                 widths,
                 strategy,
                 by_column("aligned", aligned),
                 overlong,
                 segments,
                 _fills(pad_values),
+                bool(keep_eos),
             )
         )
 
     @printed_as_called
     def bucket(
         self,
-        upper_bounds: Sequence[int] | None = None,
+        upper_bounds: Sequence[float] | None = None,
         batch_limits: Sequence[int] | int | None = None,
         *,
-        max_tokens: int | None = None,
+        max_tokens: float | None = None,
         by: str | Sequence[str] | None = None,
         overlong: str = "error",
+        keep_eos: bool = False,
         num_buckets: int | None = None,
         pad_to: str = "bound",
         flush_every_n: int = 0,
@@ -466,21 +521,25 @@ class Dataset:
         `upper_bounds`, `num_buckets` (10) are chosen to minimise padding. `pad_to` is "bound" or
         "longest". With `flush_every_n`, all buckets leave after every so many examples; with
         `adjust_every_n`, all bounds but the last are chosen anew.
+
+        `by` may also name a column of single numbers, such as durations. The bounds and
+        `max_tokens` are then in its unit. `overlong` and `keep_eos` are as in `pack`.
         """
         return self._then(
             Bucket(
-                self._stage,
-                None if upper_bounds is None else _wholes("upper_bounds", upper_bounds),
-                _wholes("batch_limits", batch_limits)
+                as_examples(self._stage),
+                None if upper_bounds is None else _each(positive, "upper_bounds", upper_bounds),
+                _each(whole, "batch_limits", batch_limits)
                 if isinstance(batch_limits, Iterable)
                 else optional_whole("batch_limits", batch_limits),
-                optional_whole("max_tokens", max_tokens),
+                None if max_tokens is None else positive("max_tokens", max_tokens),
                 None if by is None else _names(by),
                 overlong,
                 optional_whole("num_buckets", num_buckets),
                 pad_to,
                 whole("flush_every_n", flush_every_n, 0),
                 adjust_every_n=whole("adjust_every_n", adjust_every_n, 0),
+                keep_eos=bool(keep_eos),
                 drop_remainder=bool(drop_remainder),
                 pad_remainder=bool(pad_remainder),
                 pad_values=_fills(pad_values),
@@ -531,10 +590,10 @@ def _names(names: str | Iterable[str]) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else tuple(names)
 
 
-def _wholes(name: str, values: Iterable[int]) -> tuple[int, ...]:
+def _each(check: Callable[[str, Any], Any], name: str, values: Iterable[Any]) -> tuple[Any, ...]:
     if not isinstance(values, Iterable):
-        raise TypeError(f"{name} must be a list of whole numbers, not {values!r}")
-    return tuple(whole(f"each of {name}", value) for value in values)
+        raise TypeError(f"{name} must be a list of numbers, not {values!r}")
+    return tuple(check(f"each of {name}", value) for value in values)
 
 
 def _fills(pad_values: Mapping[str, float] | None) -> dict[str, Any]:

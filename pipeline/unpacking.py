@@ -8,15 +8,24 @@ import numpy as np
 from pipeline.columns import Ragged
 from pipeline.columns.gather import EXAMPLE_MASK, SEGMENT_IDS, SEGMENT_POS
 from pipeline.columns.spans import offsets_of
+from pipeline.engine.checks import by_column
 
 
 def unpack(
-    batch: Mapping[str, Any], outputs: Mapping[str, Any] | None = None, *, like: str | None = None
+    batch: Mapping[str, Any],
+    outputs: Mapping[str, Any] | None = None,
+    *,
+    like: str | None = None,
+    per_example: Mapping[str, Any] | None = None,
 ) -> list[dict[str, Any]]:
     """The examples of a batch, packed or not, row by row and without padding.
 
     `outputs` are a model's results, of shape [rows, length, ...], to be cut up with them. They are
     laid out as the sequence column `like`, which may be left out if there is only one.
+
+    `per_example` are results with one entry an example, such as generated text or scores, which
+    are returned whole. Their shape is [rows, ...], or [rows, segments, ...] for a packed batch.
+    A list with one entry for each example that `unpack` returns will also do.
     """
     batch = {name: np.asarray(array) for name, array in batch.items()}
     segments = {name: batch[name + SEGMENT_IDS] for name in batch if name + SEGMENT_IDS in batch}
@@ -57,7 +66,34 @@ def unpack(
                 f"unpack: {name!r} has no segment ids of its own. If it has a value for each token,"
                 " pass it in the second argument; otherwise leave it out of the batch"
             )
+    is_packed = (mask is not None and mask.ndim == 2) or counts.max(initial=0) > 1
+    for name, entries in by_column("per_example", per_example).items():
+        values[name] = _whole_entries(name, entries, counts, is_packed)
     return [dict(zip(values, row, strict=True)) for row in zip(*values.values(), strict=True)]
+
+
+def _whole_entries(name: str, entries: Any, counts: np.ndarray, is_packed: bool) -> list[Any]:
+    """The entry of each example, for a batch whose row r holds `counts[r]` examples."""
+    entries = np.asarray(entries) if hasattr(entries, "__array__") else entries
+    rows, total = list(enumerate(counts.tolist())), int(counts.sum())
+    size = _size(entries)
+    if size == len(rows) and not is_packed:
+        return [entries[row] for row, count in rows if count]
+    if size == len(rows) and all(_size(entries[row]) >= count for row, count in rows):
+        return [entries[row][segment] for row, count in rows for segment in range(count)]
+    if size == total:
+        return list(entries)
+    shape = f"[{len(rows)}, {counts.max()}, ...]" if is_packed else f"[{len(rows)}, ...]"
+    raise ValueError(
+        f"unpack: per_example[{name!r}] must have the shape {shape}, or be a list with an entry"
+        f" for each of the batch's {total} examples"
+    )
+
+
+def _size(entries: Any) -> int:
+    """The number of entries, or -1 for a single value, which a text is too."""
+    is_single = isinstance(entries, str | bytes | Mapping) or getattr(entries, "ndim", 1) == 0
+    return len(entries) if hasattr(entries, "__len__") and not is_single else -1
 
 
 def _layout(
@@ -72,6 +108,7 @@ def _layout(
         if tuple(np.shape(array)[:2]) != layouts[0].shape:
             raise ValueError(
                 f"unpack: {name!r} has shape {tuple(np.shape(array))}, which does not start with"
-                f" the batch's {layouts[0].shape}"
+                f" the batch's {layouts[0].shape}. If it has one entry an example, pass it in"
+                " per_example="
             )
     return layouts[0]

@@ -34,7 +34,7 @@ def small_windows(monkeypatch):
     for module in ("order.shuffle", "shape.pack", "shape.bucket"):
         monkeypatch.setattr(f"pipeline.stages.{module}.WINDOW_ROWS", 7)
     monkeypatch.setattr("pipeline.stages.shape.pack._ROWS_PER_WINDOW", 2)
-    monkeypatch.setattr("pipeline.stages.shape.bucket._MAX_WAIT_ROWS", 20)
+    monkeypatch.setattr("pipeline.stages.shape.queues._MAX_WAIT_ROWS", 20)
     monkeypatch.setattr("pipeline.stages.rowwise.calling._CALLS_PER_BLOCK", 3)
     monkeypatch.setattr("pipeline.stages.prepare.flat_map._RESULTS_PER_STEP", 5)
     monkeypatch.setattr("pipeline.sources.arrays.BLOCK_BYTES", 64)

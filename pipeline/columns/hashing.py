@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from pipeline.columns.spans import span_indices
+
 # SplitMix64's constants.
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _FIRST, _SECOND = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
@@ -29,6 +31,11 @@ def scramble(keys: np.ndarray, *salts: np.ndarray | int) -> np.ndarray:
 def uniform(keys: np.ndarray, *salts: np.ndarray | int) -> np.ndarray:
     """A float64 in [0, 1) for each key."""
     return (scramble(keys, *salts) >> np.uint64(11)) * 2.0**-53
+
+
+def token_keys(seeds: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """A key for each token of some sequences: its sequence's uint64 seed plus its position."""
+    return span_indices(seeds.view(np.int64), lengths).view(np.uint64)
 
 
 def permutation(count: int, seed: int, *salts: int) -> np.ndarray:

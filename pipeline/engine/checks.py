@@ -1,7 +1,8 @@
 """Checks of arguments and columns, shared so that every message reads the same."""
 
 from collections.abc import Collection, Iterable, Mapping
-from numbers import Integral
+from math import inf
+from numbers import Integral, Real
 from typing import Any
 
 from pipeline.columns.values import Kind
@@ -18,6 +19,24 @@ def whole(name: str, value: Any, least: int | None = 1) -> int:
 
 def optional_whole(name: str, value: Any, least: int | None = 1) -> int | None:
     return None if value is None else whole(name, value, least)
+
+
+def positive(name: str, value: Any) -> float:
+    """`value` as a Python int if it is of an integer type, and otherwise as a float."""
+    if isinstance(value, Integral):
+        return whole(name, value)
+    if not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if not 0 < float(value) < inf:
+        raise ValueError(f"{name} must be finite and above 0, not {value}")
+    return float(value)
+
+
+def chance(name: str, value: Any) -> float:
+    """`value` as a float, which must be a probability."""
+    if not 0 <= float(value) <= 1:
+        raise ValueError(f"{name} must lie in 0 to 1, not {float(value)}")
+    return float(value)
 
 
 def by_column(name: str, value: Any) -> dict[str, Any]:

@@ -19,7 +19,8 @@ from pipeline.lingvo.operators import join_texts
 from pipeline.lingvo.pairs import SIDES
 from pipeline.stages.rowwise.base import RowWise
 
-# Of a plan; its fields take three times as much. Less pays too much for each call into NumPy.
+# The size of a block's plan. Its fields take three times as much. With smaller blocks, the fixed
+# cost of each call into NumPy would dominate.
 _BLOCK_BYTES = 8 << 20
 
 

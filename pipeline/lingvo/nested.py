@@ -1,12 +1,18 @@
 """The container of Lingvo's batches."""
 
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
+
+_REMOVED = object()  # A function given to `_rebuilt` returns this to leave a value out.
 
 
 class NestedMap(dict[str, Any]):
-    """A dict whose keys also read as attributes. JAX sees it as a tree, like any dict."""
+    """A dict whose keys also read as attributes. JAX sees it as a tree, like any dict.
+
+    The methods with capitals are Lingvo's. They go through dicts in the order of their sorted keys,
+    and through lists. Anything else, even a tuple, is one value.
+    """
 
     __slots__ = ()
 
@@ -45,6 +51,57 @@ class NestedMap(dict[str, Any]):
 
     def copy(self) -> "NestedMap":
         return type(self)(self)
+
+    def Flatten(self) -> list[Any]:
+        """All the values."""
+        return [value for _, value in _leaves(self, "")]
+
+    def FlattenItems(self) -> list[tuple[str, Any]]:
+        """Each value with its path, such as `src.ids` or `layers[0].weight`."""
+        return list(_leaves(self, ""))
+
+    def Transform(self, fn: Callable[[Any], Any]) -> "NestedMap":
+        """A copy with `fn(value)` in place of each value."""
+        return _rebuilt(self, fn)
+
+    def Filter(self, fn: Callable[[Any], Any]) -> "NestedMap":
+        """A copy with only the values for which `fn` is true. Containers that this empties go."""
+        kept = _rebuilt(self, lambda value: value if fn(value) else _REMOVED)
+        return NestedMap() if kept is _REMOVED else kept
+
+    def Pack(self, lst: Iterable[Any]) -> "NestedMap":
+        """A copy with these values, which are in the order of `Flatten`."""
+        values, wanted = list(lst), len(self.Flatten())
+        if len(values) != wanted:
+            raise ValueError(f"Pack needs {wanted} values, one for each field, not {len(values)}")
+        following = iter(values)
+        return _rebuilt(self, lambda _: next(following))
+
+
+def _leaves(node: Any, path: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(node, dict):
+        for key in sorted(node):
+            yield from _leaves(node[key], f"{path}.{key}" if path else key)
+    elif isinstance(node, list):
+        for index, item in enumerate(node):
+            yield from _leaves(item, f"{path}[{index}]")
+    else:
+        yield path, node
+
+
+def _rebuilt(node: Any, change: Callable[[Any], Any]) -> Any:
+    """New containers of the same types, around what `change` makes of each value."""
+    if not isinstance(node, dict | list):
+        return change(node)
+    keys: Any = sorted(node) if isinstance(node, dict) else range(len(node))
+    kept = {key: new for key in keys if (new := _rebuilt(node[key], change)) is not _REMOVED}
+    if node and not kept:
+        return _REMOVED
+    if isinstance(node, list):
+        return list(kept.values())
+    copy = type(node)()
+    copy.update(kept)
+    return copy
 
 
 class _JaxWatcher:

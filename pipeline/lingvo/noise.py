@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pipeline.columns import Ragged
-from pipeline.columns.hashing import scramble, uniform
+from pipeline.columns.hashing import scramble, token_keys, uniform
 from pipeline.columns.spans import offsets_of, span_indices
-from pipeline.engine.checks import whole
+from pipeline.engine.checks import chance, whole
 
 # A number, the generator that a seeded `map_blocks` hands over, or one integer for each row.
 Seed = int | np.random.Generator | np.ndarray
 
-_BITS = 21  # Of a draw. One hash of a token gives three.
+_BITS = 21  # The bits in one random draw, so that a token's 64-bit hash gives three draws.
 _ONE = 1 << _BITS
 
 
@@ -115,7 +115,7 @@ class Mass:
         selected = self._select(seeds, lengths, hidden)
 
         source, places = ids.values.copy(), np.flatnonzero(selected)
-        keys = span_indices(0, hidden).view(np.uint64) + np.repeat(scramble(seeds, 3), hidden)
+        keys = token_keys(scramble(seeds, 3), hidden)
         fates = uniform(keys)
         source[places[fates < self.mask_prob]] = self.mask_id
         random = (fates >= self.mask_prob) & (fates < self.mask_prob + self.rand_prob)
@@ -137,7 +137,7 @@ class Mass:
         last_spans = firsts[spans > 0]
         sizes[last_spans] = (hidden[spans > 0] - 1) % self.span_len + 1
 
-        keys = span_indices(0, units).view(np.uint64) + np.repeat(scramble(seeds, 2), units)
+        keys = token_keys(scramble(seeds, 2), units)
         turns = (scramble(keys) >> np.uint64(33)).view(np.int64) + 1
         start = uniform(seeds[spans > 0], 1)
         turns[last_spans[start >= self.random_start_prob]] = 2**32 - 1
@@ -166,17 +166,13 @@ def _row_seeds(seed: Seed, rows: int) -> np.ndarray:
 
 def _token_draws(seeds: np.ndarray, lengths: np.ndarray) -> list[np.ndarray]:
     """Three integers below `_ONE` for each token."""
-    keys = span_indices(0, lengths).view(np.uint64) + np.repeat(seeds, lengths)
-    bits = scramble(keys).view(np.int64)
+    bits = scramble(token_keys(seeds, lengths)).view(np.int64)
     return [bits >> shift & _ONE - 1 for shift in (0, _BITS, 2 * _BITS)]
 
 
 def _check_chances(options: Any, *names: str) -> None:
     for name in names:
-        chance = float(getattr(options, name))
-        if not 0 <= chance <= 1:
-            raise ValueError(f"{name} must lie in 0 to 1, not {chance}")
-        object.__setattr__(options, name, chance)
+        object.__setattr__(options, name, chance(name, getattr(options, name)))
 
 
 def _check_wholes(options: Any, **least: int) -> None:

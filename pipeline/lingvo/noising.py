@@ -37,8 +37,8 @@ class MaskPairs(_Noising):
 
     name = "mass"
     mass: Mass
-    sos_id: int  # Of the masked pairs, which have the source's tokenizer on both sides.
-    other_sos_id: int
+    sos_id: int  # It starts the masked pairs' targets, which use the source's tokenizer.
+    other_sos_id: int  # It starts the other pairs' targets.
 
     def describe(self) -> Facts:
         return self.adding("tgt_ids", "tgt_weights")

@@ -17,7 +17,11 @@ _STEP_ROWS = 16_384
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Cycle(Transform):
-    """Holds its input in memory and makes many passes a step. With a `seed`, each is shuffled."""
+    """Holds its input in memory and makes many passes a step. With a `seed`, each is shuffled.
+
+    `shuffle` and `repeat` would open the files again for each pass, which for a few dozen lines
+    takes far longer than the rest of the recipe. Its state is the number of passes done.
+    """
 
     name = "cycle"
     count: int | None

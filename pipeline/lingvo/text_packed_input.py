@@ -50,7 +50,11 @@ class TextPackedInput(Dataset):
 
 
 class _Recipe:
-    """read, tokenize | mix pairs, filter, add noise, bucket or pack | mix batches, fields"""
+    """Builds the stages, in three steps.
+
+    Each source is read and tokenized. Each group of sources that may share a batch is mixed,
+    filtered, noised, and bucketed or packed. Last, the groups' batches are mixed and laid out.
+    """
 
     def __init__(self, params: Params) -> None:
         self.p = p = params
@@ -174,5 +178,5 @@ class _Recipe:
 
 
 def _own_seed(seed: int, number: int) -> int:
-    """For one of several like stages. Unlike `seed + number`, it is no other run's seed."""
+    """A seed for the `number`-th stage of a kind. `seed + number` would be another run's seed."""
     return seed + (number << 32)

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from pipeline.engine.stage import Stage
 from pipeline.engine.threads import Workers
+from pipeline.planner.repacking import ready_to_repack
 from pipeline.planner.sharding import place_shard, with_strategy
 from pipeline.planner.shuffling import with_known_chunks, with_reshuffle, with_whole_pass
 from pipeline.planner.splitting import with_fixed_members
@@ -58,5 +59,5 @@ def plan(
         return with_known_chunks(stage, later, workers) if workers else stage
 
     stage = rewritten(rewritten(recipe, _seeking), with_fixed_members) if is_latest else recipe
-    stage = rewritten(rewritten(stage, placed), prepared)
+    stage = rewritten(rewritten(rewritten(stage, placed), prepared), ready_to_repack)
     return stage if worker is None else share_of(stage, *worker)

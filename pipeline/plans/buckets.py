@@ -12,12 +12,13 @@ from pipeline.columns.spans import offsets_of, span_indices
 _MAX_CANDIDATES = 512
 
 
-def choose_bounds(lengths: np.ndarray, count: int, last: int | None = None) -> list[int]:
+def choose_bounds(lengths: np.ndarray, count: int, last: float | None = None) -> list[float]:
     """At most `count` inclusive bounds, up to `last` if given, that pad these lengths least.
 
     Exact for up to 512 distinct lengths; beyond that, bounds are chosen among 512 of them.
     """
-    distinct, times = np.unique(np.maximum(lengths, 1), return_counts=True)
+    least = lengths[lengths > 0].min(initial=1)  # No bound may be 0, and a float may be below 1.
+    distinct, times = np.unique(np.maximum(lengths, least), return_counts=True)
     bounds = distinct if last is None or last in distinct else np.sort(np.append(distinct, last))
     if len(bounds) > _MAX_CANDIDATES:
         bounds = bounds[np.linspace(0, len(bounds) - 1, _MAX_CANDIDATES).round().astype(int)]
@@ -38,22 +39,23 @@ def choose_bounds(lengths: np.ndarray, count: int, last: int | None = None) -> l
 class Sorter(NamedTuple):
     """Puts arriving examples in buckets. Its fields are JSON, and part of saved state."""
 
-    bounds: Sequence[int] = ()
+    bounds: Sequence[float] = ()
     arrived: int = 0
     # The lengths that arrived since the bounds were last adjusted, and how often each did.
-    lengths: Sequence[int] = ()
+    lengths: Sequence[float] = ()
     times: Sequence[int] = ()
 
     def sort(
         self, lengths: np.ndarray, adjust_every_n: int
     ) -> tuple[np.ndarray, np.ndarray, Sorter]:
         """Each example's bucket, that bucket's bound as the example arrived, and what follows."""
-        bounds, every = np.array(self.bounds, np.int64), adjust_every_n
+        bounds, every = np.array(self.bounds or lengths[:0]), adjust_every_n
         if not every:
             buckets = _buckets_of(lengths, bounds)
             return buckets, bounds[buckets], self._replace(arrived=self.arrived + len(lengths))
-        recent = np.repeat(np.array(self.lengths, np.int64), np.array(self.times, np.int64))
-        buckets, own_bounds = np.empty_like(lengths), np.empty_like(lengths)
+        recent = np.repeat(np.array(self.lengths or lengths[:0]), np.array(self.times, np.int64))
+        buckets = np.empty(len(lengths), np.int64)
+        own_bounds = np.empty(len(lengths), np.result_type(lengths, bounds))
         done = 0
         while done < len(lengths):
             part = slice(done, done + every - len(recent))
@@ -68,14 +70,14 @@ class Sorter(NamedTuple):
 
 def _buckets_of(lengths: np.ndarray, bounds: np.ndarray) -> np.ndarray:
     longest = int(lengths.max(initial=0))
-    if longest > len(lengths):
+    if longest > len(lengths) or lengths.dtype.kind == "f":
         return np.searchsorted(bounds, lengths)
     return np.searchsorted(bounds, np.arange(longest + 1)).take(lengths)  # One search a length.
 
 
 def _adjusted(bounds: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """The best bounds for these lengths with the same last one. Buckets left over stay unused."""
-    *lower, last = choose_bounds(lengths, len(bounds), int(bounds[-1]))
+    *lower, last = choose_bounds(lengths, len(bounds), bounds[-1].item())
     unused = [lower[-1] if lower else -1] * (len(bounds) - 1 - len(lower))
     return np.array([*lower, *unused, last])
 

@@ -150,7 +150,7 @@ def test_windows_and_passes_leave_no_trace(request, of_sample, monkeypatch, mode
     params |= {"packing_factor": 1.4, "target_max_length": 900} if mode == "factor" else {}
     expected = everything(of_sample(**params))
     request.getfixturevalue("as_if_large")
-    monkeypatch.setattr("pipeline.stages.shape.bucket._MAX_WAIT_ROWS", 1000)
+    monkeypatch.setattr("pipeline.stages.shape.queues._MAX_WAIT_ROWS", 1000)
     assert everything(of_sample(**params)) == expected
 
 

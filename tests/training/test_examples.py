@@ -44,3 +44,9 @@ def test_a_killed_run_resumes_with_the_same_losses_and_then_changes_its_recipe(l
     output = output_of(launch(LANGUAGE_MODEL, *changed))
     assert list(losses(output)) == list(range(61, 71))
     assert "'notes': " in output and "'pairs': " in output
+
+
+def test_the_speech_model_learns_to_transcribe(launch):
+    pytest.importorskip("torch")
+    output = output_of(launch("examples/speech_ctc_torch.py"))
+    assert int(re.search(r"exactly: (\d+)%", output)[1]) >= 80

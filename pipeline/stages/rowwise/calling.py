@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from pipeline.columns.groups import Batches
 from pipeline.columns.hashing import scramble
 from pipeline.columns.table import EMPTY, Columns
 from pipeline.engine.block import BLOCK_BYTES, Block, Steps, split_blocks, with_starts
@@ -19,6 +21,7 @@ from pipeline.engine.threads import Workers
 from pipeline.stages.rowwise.results import Function, Outcome, Row, until_error
 
 _CALLS_PER_BLOCK = 512  # Few enough that a slow function's first result comes soon.
+_TEXTS_PER_BLOCK = 64  # The examples in a block of batches that hold text; see `_pieces_of`.
 _PARTS_A_THREAD = 4
 _PARTS_AHEAD_A_PROCESS = 3  # One that it works on, and enough waiting that it is never idle.
 
@@ -101,7 +104,7 @@ class PerRow(Calling):
 
     def steps(self, request: Request, state: Any) -> Steps:
         with closing(self.upstream.open(request, state)) as blocks:
-            sized = split_blocks(blocks, 4 * BLOCK_BYTES, _CALLS_PER_BLOCK)
+            sized: Iterable[Block] = chain.from_iterable(map(_pieces_of, blocks))
             sized = sized if self.facts.level == "examples" else with_starts(sized)
             for part, results in self._results_by_block(sized, request):
                 if len(part.table):
@@ -166,6 +169,16 @@ class PerRow(Calling):
 
     def outcome(self, workers: Workers, rows: Columns, seeds: np.ndarray | None) -> Outcome:
         return until_error(self._results_of(workers, rows, seeds))
+
+
+def _pieces_of(block: Block) -> Iterator[Block]:
+    """The block in pieces whose results are computed, held and delivered together."""
+    table, calls = block.table, _CALLS_PER_BLOCK
+    if isinstance(table, Batches) and isinstance(table.members, Columns) and len(table):
+        # A text may name a file, which the function decodes into far more than the text's size.
+        has_text = not {"text", "bytes"}.isdisjoint(table.members.kinds.values())
+        calls = max(1, _TEXTS_PER_BLOCK // int(table.heights.max())) if has_text else calls
+    return split_blocks([block], 4 * BLOCK_BYTES, calls)
 
 
 def _by_block(outcomes: Iterable[tuple[_Part, Outcome]]) -> Iterator[tuple[_Part, Iterator[Any]]]:

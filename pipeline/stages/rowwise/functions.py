@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 from pipeline.columns.table import Columns
 from pipeline.engine.block import Block, Steps, further
 from pipeline.engine.facts import Facts
+from pipeline.engine.fields import ADDED
 from pipeline.engine.threads import Workers
 from pipeline.stages.rowwise.calling import PerRow
 from pipeline.stages.rowwise.padding import call_guarded
@@ -34,6 +35,8 @@ class _OneResultEach(PerRow):
 @dataclass(frozen=True, eq=False, repr=False)
 class Map(_OneResultEach):
     name = "map"
+    # Whether a column of fixed-shape arrays stays one, so that all rows must have one length there.
+    keeps_shapes: bool = field(default=True, metadata=ADDED, kw_only=True)
 
     def describe(self) -> Facts:
         return super().describe()._replace(kinds=None)
@@ -60,7 +63,7 @@ class Map(_OneResultEach):
             yield kept_result(self, function(row), given)
 
     def collect(self, block: Block, table: Columns, results: list[Row]) -> Steps:
-        for made in tables_of(self, table, results):
+        for made in tables_of(self, table, results, self.keeps_shapes):
             yield block.head(len(made)).step(made)
 
 

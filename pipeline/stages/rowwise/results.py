@@ -45,7 +45,9 @@ def kept_result(stage: Stage, result: Any, given: Row) -> Row:
     return result
 
 
-def tables_of(stage: Any, inputs: Columns, results: list[Row]) -> Iterator[Columns]:
+def tables_of(
+    stage: Any, inputs: Columns, results: list[Row], keeps_shapes: bool = True
+) -> Iterator[Columns]:
     """The table of the results, each of which came from that row of `inputs`.
 
     If one does not fit the others, it gives the table of those before it, and then raises. The
@@ -59,7 +61,7 @@ def tables_of(stage: Any, inputs: Columns, results: list[Row]) -> Iterator[Colum
         odd = next(row for row, result in enumerate(results) if result.keys() != names)
         for result, own in zip(results, () if misfits is None else misfits, strict=False):
             result.update(own or ())
-        yield from tables_of(stage, inputs.take(slice(0, odd)), results[:odd])
+        yield from tables_of(stage, inputs.take(slice(0, odd)), results[:odd], keeps_shapes)
         cause = f"{stage.name} returned the columns {list(results[odd])}, after {list(names)}"
         raise stage.bad_row(inputs, odd, cause)
     # A column of fixed-shape arrays stays one; any other array is a sequence.
@@ -72,12 +74,12 @@ def tables_of(stage: Any, inputs: Columns, results: list[Row]) -> Iterator[Colum
                 values = batches_with_settled_dtype(stage.settled, name, values)
                 columns[name] = object_column(values)
             else:
-                fixed = kinds.get(name) == "fixed" and shapes[name].shape != ()
+                fixed = keeps_shapes and kinds.get(name) == "fixed" and shapes[name].shape != ()
                 column = as_column(name, values, fixed=fixed)
                 columns[name] = with_settled_dtype(stage.settled, name, column)
     except DtypeChange as change:
         if odd := change.row:
-            yield from tables_of(stage, inputs.take(slice(0, odd)), results[:odd])
+            yield from tables_of(stage, inputs.take(slice(0, odd)), results[:odd], keeps_shapes)
         raise stage.bad_row(inputs, odd, f"in {stage.name}, {change}") from None
     if misfits is not None:
         columns[MISFITS] = misfits

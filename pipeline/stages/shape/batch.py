@@ -1,5 +1,6 @@
 """Batches of consecutive examples or packed rows."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,15 +11,23 @@ from pipeline.columns.groups import Batches, Packed
 from pipeline.columns.table import EMPTY, Table
 from pipeline.engine.block import Steps
 from pipeline.engine.checks import need_columns
-from pipeline.engine.facts import Facts
+from pipeline.engine.facts import Facts, Kinds
 from pipeline.engine.needs import Needs, arrays_among
 from pipeline.engine.stage import Request, Transform, slice_of
 from pipeline.engine.windows import WindowReader
 
+# Columns by which a packed row tells its examples, or its padding, in ours or in other libraries.
+_LAYOUT_COLUMN = re.compile(r"segment|position|mask|weight|padding|^labels$")
+
+
+def _are_plain_examples(kinds: Kinds) -> bool:
+    """Whether a function made new sequences of packed rows, and kept nothing of their layout."""
+    return "sequence" in kinds.values() and not any(map(_LAYOUT_COLUMN.search, kinds))
+
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Batching(Transform):
-    """What `batch` and `bucket` share: the fate of a batch that is not full."""
+    """What `batch` and `bucket` share: what to do with a batch that is not full."""
 
     drop_remainder: bool = False
     pad_remainder: bool = False
@@ -48,7 +57,8 @@ class Batching(Transform):
             counts,
             limits if self.pad_remainder else counts,
             limits=limits if self.facts.layout.bucketed else None,
-            segments=self.upstream.facts.level == "examples",
+            segments=self.upstream.facts.level == "examples"
+            or (not isinstance(members, Packed) and _are_plain_examples(examples.kinds)),
             masked=self.pad_remainder,
             fixed_height=fixed_height,
             pad_values=self.facts.layout.fills,

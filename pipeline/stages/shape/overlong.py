@@ -4,19 +4,25 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
+from pipeline.columns.joining import join_columns
 from pipeline.columns.losses import LABELS, LOSS_MASKS, has_loss
 from pipeline.columns.members import spans, starts_and_stops
 from pipeline.columns.spans import span_indices
 from pipeline.columns.table import SPAN, Columns, salted
-from pipeline.columns.values import as_sequences
+from pipeline.columns.values import LazyColumn, as_sequences, collected
 from pipeline.engine.block import NO_COUNTS, Counts
+from pipeline.engine.checks import one_of
 from pipeline.engine.stage import Stage
 
-OVERLONG = ("error", "drop", "truncate", "split")
+
+def check_overlong(stage: str, overlong: str, keep_eos: bool) -> None:
+    one_of("overlong", overlong, ("error", "drop", "truncate", "split"))
+    if keep_eos and overlong != "truncate":
+        raise ValueError(f"{stage}: keep_eos=True needs overlong='truncate'")
 
 
 def fit(
-    stage: Stage, table: Columns, limits: Mapping[str, int], overlong: str
+    stage: Stage, table: Columns, limits: Mapping[str, int], overlong: str, keep_eos: bool
 ) -> tuple[Columns, Counts]:
     """The examples with no column over its limit, and the count of what that took."""
     lengths = {name: table.lengths(name) for name in limits}
@@ -36,7 +42,7 @@ def fit(
     if overlong == "drop":
         return table.take(np.flatnonzero(~over)), {"filtered/overlong": count}
     if overlong == "truncate":
-        return _truncated(table, limits, over)
+        return _truncated(table, limits, over, keep_eos)
     _check_aligned(stage, table, limits, int(over.argmax()))
     pieces = np.maximum.reduce([-(-lengths[name] // limit) for name, limit in limits.items()])
     table, number = repeat_examples(table, np.maximum(pieces, 1))
@@ -59,12 +65,18 @@ def _check_aligned(stage: Stage, table: Columns, limits: Mapping[str, int], row:
 
 
 def _truncated(
-    table: Columns, limits: Mapping[str, int], over: np.ndarray
+    table: Columns, limits: Mapping[str, int], over: np.ndarray, keep_eos: bool
 ) -> tuple[Columns, Counts]:
     """Cuts the examples that are `over`, and drops those that then have no token to learn."""
-    cut = cut_sequences(table, {name: (0, limit) for name, limit in limits.items()})
+    ends = {
+        name: limit - keep_eos * (table.lengths(name) > limit) for name, limit in limits.items()
+    }
+    cut = cut_sequences(table, {name: (0, end) for name, end in ends.items()})
+    # This comes before EOS is put back: an EOS after half a prompt is nothing to learn.
     kept = ~over
     kept[over] = has_loss(cut.take(np.flatnonzero(over)))
+    if keep_eos:
+        cut = cut.with_columns({n: _ending_alike(table, n, limit) for n, limit in limits.items()})
     counts = {"examples_truncated": int((over & kept).sum())}
     for name, limit in limits.items():
         lost = np.maximum(table.lengths(name) - limit, 0)
@@ -75,8 +87,23 @@ def _truncated(
     return cut.take(np.flatnonzero(kept)), counts
 
 
+def _ending_alike(table: Columns, name: str, limit: int) -> LazyColumn:
+    """The column, in which each sequence over the limit is its start and then its last token."""
+    column = as_sequences(table.lazy(name))
+    if not len(over := np.flatnonzero(column.lengths > limit)):
+        return column
+    long, rows = column[over], len(over)
+    ended = as_sequences(collected(long.cut(np.zeros_like(over), np.full(rows, limit)))).copy()
+    ended.buffer[limit - 1 :: limit] = as_sequences(
+        collected(long.cut(long.lengths - 1, np.ones_like(over)))
+    ).values
+    order = np.arange(len(column))
+    order[over] = len(column) + np.arange(rows)
+    return join_columns(name, [column, ended])[order]
+
+
 def truncation_parameters(overlong: str, columns: Collection[str]) -> dict[str, bool]:
-    """Sets a recipe that may drop examples apart from a saved one that kept them."""
+    """A parameter that refuses states and snapshots in which truncation kept every example."""
     drops = overlong == "truncate" and any(name in columns for name in (*LOSS_MASKS, LABELS))
     return {"drops_nothing_to_learn": True} if drops else {}
 

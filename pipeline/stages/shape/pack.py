@@ -13,20 +13,22 @@ from pipeline.columns.table import Columns, Table
 from pipeline.engine.block import NO_COUNTS, START, Counts, Step, Steps, add_counts
 from pipeline.engine.checks import need_columns, need_sequences, one_of
 from pipeline.engine.facts import Facts, Kinds, Layout
+from pipeline.engine.fields import ADDED
 from pipeline.engine.needs import Needs
 from pipeline.engine.stage import Request, Transform
 from pipeline.engine.windows import WINDOW_BYTES, WINDOW_ROWS, WindowReader
 from pipeline.plans.dense import plan_dense
 from pipeline.plans.ordered import plan_ordered
 from pipeline.stages.shape.overlong import (
-    OVERLONG,
     as_pieces,
+    check_overlong,
     fit,
     repeat_examples,
     truncation_parameters,
 )
 
-# A window's last row is half empty on average, which this many rows make up for.
+# The last row of each window is half empty on average. A window grows until it makes this many
+# rows, so that the waste is negligible.
 _ROWS_PER_WINDOW = 1000
 
 
@@ -39,10 +41,11 @@ class Pack(Transform):
     overlong: str = "error"
     max_segments: int | None = None
     pad_values: Mapping[str, Any] = field(default_factory=dict)
+    keep_eos: bool = field(default=False, metadata=ADDED)
 
     def __post_init__(self) -> None:
         one_of("strategy", self.strategy, ("dense", "ordered", "concat"))
-        one_of("overlong", self.overlong, OVERLONG)
+        check_overlong(self.name, self.overlong, self.keep_eos)
         if self.upstream.facts.level != "examples":
             raise ValueError("pack works on examples; call it once, before bucket or batch")
         for side, main in self.aligned.items():
@@ -134,10 +137,11 @@ class Pack(Transform):
         return table, last
 
     def _packed(self, table: Columns, counts: np.ndarray) -> Packed:
-        return Packed(table, counts, self._widths, self.max_segments, pad_values=self.pad_values)
+        fills = self.facts.layout.fills
+        return Packed(table, counts, self._widths, self.max_segments, pad_values=fills)
 
     def _pack(self, table: Columns, seed: int) -> tuple[Packed, Counts]:
-        table, counts = fit(self, table, self._widths, self.overlong)
+        table, counts = fit(self, table, self._widths, self.overlong, self.keep_eos)
         aligned = {f"truncated_tokens/{side}" for side in self.aligned}
         counts = {key: count for key, count in counts.items() if key not in aligned}
         columns, widths = [table.lengths(name) for name in self.lengths], [*self.lengths.values()]
@@ -152,7 +156,10 @@ class Pack(Transform):
         return rows.take(permutation(len(rows), seed)), counts  # The plan sorts by length.
 
     def _concatenate(self, table: Columns, skipped: int, last: bool) -> tuple[Packed, int, int]:
-        """Full rows; how many examples they use up; and how many tokens they use of the next."""
+        """The full rows, the examples that they use up, and the tokens used of the next example.
+
+        The first `skipped` tokens of `table` went into earlier rows.
+        """
         ((name, width),) = self.lengths.items()
         borders = offsets_of(table.lengths(name)) - skipped
         starts, ends = borders[:-1], borders[1:]

@@ -11,6 +11,7 @@ from pipeline.engine.facts import Facts
 from pipeline.engine.fields import SETTING
 from pipeline.engine.stage import Request
 from pipeline.engine.windows import WINDOW_BYTES, WINDOW_ROWS
+from pipeline.stages.shape.manifests import stand_ins
 from pipeline.stages.shard.base import Dealing
 from pipeline.stages.shard.rounds import of_one_shape, padded_batch, regrouped, with_fillers
 
@@ -79,11 +80,11 @@ class DealBatches(Dealing):
         table, dropped = self.without_remainder(table)
         if len(table):
             yield Step(EMPTY, (block.start, (len(block.table), last), (*history, (ranks, done))))
-            yield Step(self._own_batches(table), None, counts)
+            yield Step(self._own_batches(table, stand_ins(block.table)), None, counts)
             counts = NO_COUNTS
         yield Step(EMPTY, (block.end, None, ()), add_counts(counts, dropped))
 
-    def _own_batches(self, table: Table) -> Table:
+    def _own_batches(self, table: Table, texts: dict[str, Any]) -> Table:
         ranks = self.num_shards
         if not isinstance(table, Batches):
             starts = range(0, len(table), ranks)
@@ -97,7 +98,8 @@ class DealBatches(Dealing):
             and (self.drop_remainder or self.facts.endless)
         )
         whole = of_one_shape(with_fillers(table, len(table) + -len(table) % ranks), ranks)
-        return replace(whole.take(slice(self.index, None, ranks)), masked=table.masked or not full)
+        own = whole.take(slice(self.index, None, ranks))
+        return replace(own, masked=table.masked or not full, pad_values={**texts, **own.pad_values})
 
 
 def _in_rounds(table: Table, ranks: int) -> Table:

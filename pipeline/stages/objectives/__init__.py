@@ -1,0 +1,1 @@
+"""Stages that turn plain ids into the inputs and targets of a pretraining objective."""
