@@ -7,6 +7,7 @@ Every hash is XXH3-64 of some bytes, with a seed that tells the kinds of value a
     text, bytes    UTF-8
     one number     its decimal text, since a reader of TSV gives "17" where one of JSON gives 17
     numbers        8 little-endian bytes each: an int64 if it is whole, and otherwise a float64
+                   (rows of frames, such as [length, 80], have the frame's shape in their seed)
     null           no bytes
     list, dict     the hashes of its items; for a dict, of its sorted keys and their values
 """
@@ -86,7 +87,13 @@ def _of_spans(buffer: np.ndarray, starts: np.ndarray, lengths: np.ndarray, seed:
 def _of_sequences(column: Ragged) -> np.ndarray:
     value_bytes = 8 * prod(column.trailing)
     starts, lengths = column.offsets[:-1] * value_bytes, column.lengths * value_bytes
-    return _of_spans(_number_bytes(column.values), starts, lengths, _NUMBERS)
+    hashes = _of_spans(_number_bytes(column.values), starts, lengths, _seed_of(column.trailing))
+    hashes[column.lengths == 0] = _of_value([])  # A list without frames does not tell their shape.
+    return hashes
+
+
+def _seed_of(frame: tuple[int, ...]) -> int:
+    return _of_value(frame) if frame else _NUMBERS
 
 
 def _number_bytes(values: np.ndarray) -> np.ndarray:
@@ -124,7 +131,8 @@ def _of_value(value: Any) -> int:
         raise _NoContent(type(value).__name__)
     if (numbers := _as_numbers(value)) is None:
         return _of_items(value, _LIST)
-    return xxh3_64_intdigest(_number_bytes(numbers).data, _NUMBERS)
+    frame = numbers.shape[1:] if len(numbers) else ()
+    return xxh3_64_intdigest(_number_bytes(numbers).data, _seed_of(frame))
 
 
 def _as_numbers(items: Any) -> np.ndarray | None:

@@ -40,7 +40,7 @@ class Split(RowWise):
         # Not `seed_for`, which depends on the stages before this one.
         draws = uniform(content_hashes(self, table, self.by), self.seed)
         kept = np.flatnonzero((draws >= self.start) & (draws < self.stop))
-        return table.part(kept), {"filtered/split": len(table) - len(kept)}
+        return table.part(kept).gather(), {"filtered/split": len(table) - len(kept)}
 
 
 def ranges_of(fractions: Mapping[str, float]) -> dict[str, tuple[float, float]]:

@@ -118,7 +118,7 @@ class PerRow(Calling):
         workers = request.workers
         if self.processes and (pool := self._pool(workers)):
             parts = self._parts(blocks, request, self.processes)
-            started = (
+            started: Iterator[tuple[_Part, Callable[[], Outcome]]] = (
                 (part, pool.start(part.rows, part.seeds) if len(part.rows) else lambda: ([], None))
                 for part in parts
             )

@@ -61,6 +61,8 @@ def test_examples_that_only_look_alike_are_kept(tmp_path):
     assert len(list(pipeline.read_jsonl(tmp_path / "a.jsonl").deduplicate())) == 6
     ids = pipeline.from_arrays({"ids": [[1], [1, 0], [], [0], [0, 1], [1]]})
     assert len(list(ids.deduplicate())) == 5
+    nested = pipeline.from_arrays({"v": [[[1, 2]], [[1], [2]], [1, 2], [[]], [], None]})
+    assert len(list(nested.deduplicate())) == 6
 
 
 def test_an_endless_input_is_refused_and_len_does_not_read_the_values():

@@ -62,7 +62,7 @@ def test_the_hash_never_changes():
         "integers": "0738056654655286",
         "floats": "5654499368605872",
         "ids": "3321192848203382",
-        "frames": "3347457508146579",
+        "frames": "3473263739409388",
         "messages": "4399978958993569",
         "two columns": [0, 1, 2, 3, 4, 5, 7, 8, 9, 10, 13],
     }
@@ -109,6 +109,8 @@ def test_ids_count_by_value_whatever_holds_them():
         assert sides([np.array(each, dtype) for each in ids]) == expected
         assert sides(np.array(ids, dtype)) == expected
     assert sides([*ids, None])[:-1] == expected
+    frames = [np.full((n, 2), 0.5) for n in range(40)]
+    assert sides([*frames, None])[:-1] == sides(frames)
 
 
 def test_mistakes_are_refused():

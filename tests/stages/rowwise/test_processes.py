@@ -5,6 +5,7 @@ import sys
 import textwrap
 import threading
 import time
+import warnings
 from functools import cache
 from itertools import islice
 from pathlib import Path
@@ -109,6 +110,30 @@ def test_what_cannot_be_pickled_is_a_clear_error():
 def test_a_worker_that_dies_is_a_clear_error():
     with pytest.raises(RuntimeError, match="map: a worker process died"):
         list(NUMBERS.map(lambda e: os._exit(3) if e["n"] == 600 else e, processes=2))
+
+
+def test_a_worker_that_dies_halfway_through_sending_is_no_hang():
+    def die_while_sending(example):
+        from multiprocessing.connection import Connection
+
+        def send_half(connection, data):
+            os.write(connection.fileno(), bytes(data)[:10])
+            os._exit(9)
+
+        Connection._send = send_half
+        return example
+
+    with pytest.raises(RuntimeError, match="map: a worker process died"):
+        list(NUMBERS.take(1).map(die_while_sending, processes=2))
+
+
+def test_a_dataloaders_worker_calls_the_function_itself():
+    torch = pytest.importorskip("torch")
+    dataset = NUMBERS.take(4).map(dict, processes=2).to_torch()
+    loader = torch.utils.data.DataLoader(dataset, batch_size=None, num_workers=2)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        assert [int(each["n"]) for each in loader] == [0, 1, 2, 3]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it looks in /proc")

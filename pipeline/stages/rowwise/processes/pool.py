@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from typing import Any
 from weakref import WeakSet
 
@@ -52,7 +52,8 @@ class ProcessPool:
         self._relay = Relay(function)
         given = pickled_call(name, call, function), self._pid
         self._executor = ProcessPoolExecutor(size, initializer=worker.start, initargs=given)
-        self._is_registered = False
+        self._processes, self._results = self._executor._processes, self._executor._result_queue
+        _open_pools.add(self)
 
     def start(self, *arguments: Any) -> Callable[[], Outcome]:
         """Hands the arguments to a worker, and returns a function that waits for the outcome."""
@@ -64,14 +65,13 @@ class ProcessPool:
         except RuntimeError:
             self._check()  # Another thread has closed the iterator.
             raise
-        if not self._is_registered:
-            self._is_registered = True
-            _close_at_exit(self)
+        _close_all_at_exit()
         return partial(self._outcome, future)
 
     def _outcome(self, future: "Future[Any]") -> Outcome:
         while not wait([future], _CHECK_SECONDS).done:
             self._check()
+            self._end_if_one_died()
         self._check()
         if isinstance(error := future.exception(), BrokenProcessPool):
             return [], self._died(error)
@@ -80,6 +80,18 @@ class ProcessPool:
         results, failure, record = future.result()
         self._relay.receive(record)
         return pickle.loads(results), failure and error_from(failure)
+
+    def _end_if_one_died(self) -> None:
+        """If a worker dies while it sends a result, loky waits for the rest of that for ever.
+
+        It stops only once all the writing ends of its pipe are closed, and has no method for that.
+        """
+        processes = list(self._processes.values())
+        if any(process.exitcode for process in processes):
+            for process in processes:
+                process.terminate()
+            with suppress(OSError):  # loky may be closing it too.
+                self._results._writer.close()
 
     def _died(self, cause: Exception) -> Exception:
         error = RuntimeError(
@@ -95,20 +107,20 @@ class ProcessPool:
         if self._pid == os.getpid():
             # The garbage collector may call this on loky's own thread, which cannot join itself.
             with suppress(RuntimeError):
+                self._end_if_one_died()
                 self._executor.shutdown(kill_workers=True)
 
 
 _open_pools: WeakSet[ProcessPool] = WeakSet()
 
 
-def _close_at_exit(pool: ProcessPool) -> None:
+@cache
+def _close_all_at_exit() -> None:
     """At exit, loky waits for all pending work, before `atexit` could close any iterator.
 
-    It uses the same hook, where the handler that is added last runs first.
+    It adds its handler with the first task. In that hook, one that is added later runs earlier.
     """
-    if not _open_pools:
-        threading._register_atexit(_close_all)  # type: ignore[attr-defined]
-    _open_pools.add(pool)
+    threading._register_atexit(_close_all)  # type: ignore[attr-defined]
 
 
 def _close_all() -> None:
