@@ -53,6 +53,6 @@ def stand_ins(batches: Table) -> dict[str, Any]:
     """
     if not (isinstance(batches, Batches) and len(batches) and BUCKET_NUMBER in batches.widths):
         return {}
-    lowest = batches.widths[BUCKET_NUMBER].argmin(keepdims=True)
+    lowest = np.array([batches.widths[BUCKET_NUMBER].argmin()])
     example = batches.take(lowest).members.take(slice(0, 1)).gather()
     return {name: example[name][0] for name, k in example.kinds.items() if k in ("text", "bytes")}

@@ -14,9 +14,11 @@ from pipeline.engine.block import NO_COUNTS, Counts
 from pipeline.engine.checks import one_of
 from pipeline.engine.stage import Stage
 
+OVERLONG = ("error", "drop", "truncate", "split")
+
 
 def check_overlong(stage: str, overlong: str, keep_eos: bool) -> None:
-    one_of("overlong", overlong, ("error", "drop", "truncate", "split"))
+    one_of("overlong", overlong, OVERLONG)
     if keep_eos and overlong != "truncate":
         raise ValueError(f"{stage}: keep_eos=True needs overlong='truncate'")
 
