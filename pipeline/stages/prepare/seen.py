@@ -4,6 +4,8 @@ import numpy as np
 
 _GROWTH = 8  # Each sorted run is at least this many times as long as the next.
 _MOST_IN_A_PIECE = 1 << 22
+_LEAST_TO_INTERPOLATE = 1 << 17  # A shorter array stays in the processor's cache.
+_GUESSES, _NEARBY = 3, 16
 
 
 class SeenHashes:
@@ -59,7 +61,22 @@ class SeenHashes:
 def _is_in(hashes: np.ndarray, ordered: np.ndarray) -> np.ndarray:
     if not len(ordered):
         return np.zeros(len(hashes), bool)
-    return ordered.take(np.searchsorted(ordered, hashes), mode="clip") == hashes
+    if len(ordered) < _LEAST_TO_INTERPOLATE:
+        return ordered.take(np.searchsorted(ordered, hashes), mode="clip") == hashes
+    # A binary search waits for memory at each of its steps. Hashes are spread evenly, so a value
+    # tells about where it lies, and the misses of one round of guesses overlap.
+    per_unit = len(ordered) / float(ordered[-1] - ordered[0])
+    places = ((hashes.astype(np.float64) - float(ordered[0])) * per_unit).astype(np.int64)
+    for _ in range(_GUESSES):
+        np.clip(places, 0, len(ordered) - 1, out=places)
+        places += ((hashes - ordered.take(places)).view(np.int64) * per_unit).astype(np.int64)
+    places -= _NEARBY // 2
+    for step in _NEARBY >> np.arange(1, _NEARBY.bit_length()):
+        places += step * (ordered.take(places + step, mode="clip") <= hashes)
+    found, following = (ordered.take(places + i, mode="clip") for i in (0, 1))
+    missed = np.flatnonzero((found > hashes) | (following <= hashes))
+    found[missed] = ordered.take(np.searchsorted(ordered, hashes[missed]), mode="clip")
+    return found == hashes
 
 
 def _merged(first: np.ndarray, second: np.ndarray) -> np.ndarray:

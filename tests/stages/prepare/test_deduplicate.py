@@ -73,11 +73,14 @@ def test_an_endless_input_is_refused_and_len_does_not_read_the_values():
         len(dataset.deduplicate())
 
 
-def test_the_set_agrees_with_pythons(monkeypatch):
-    monkeypatch.setattr("pipeline.stages.prepare.seen._MOST_IN_A_PIECE", 100)
+@pytest.mark.parametrize("piece", [100, 5000])
+def test_the_set_agrees_with_pythons(monkeypatch, piece):
+    monkeypatch.setattr("pipeline.stages.prepare.seen._MOST_IN_A_PIECE", piece)
+    monkeypatch.setattr("pipeline.stages.prepare.seen._LEAST_TO_INTERPOLATE", 20)
     rng, seen, expected = np.random.default_rng(1), SeenHashes(), set()
     for _ in range(400):
-        hashes = rng.integers(0, 9000, rng.choice([0, 3, 40, 300]), np.uint64) << np.uint64(50)
+        hashes = rng.integers(0, 9000, rng.choice([0, 3, 40, 300]), np.uint64)
+        hashes = hashes**2 * np.uint64(2**64 // 9000**2)  # Uneven, so that some guesses miss.
         new = [i for i, h in enumerate(hashes.tolist()) if not (h in expected or expected.add(h))]
         assert seen.add(hashes).tolist() == new
 
