@@ -14,6 +14,7 @@ from pipeline.columns.scattered import Location
 from pipeline.columns.spans import merged_spans
 from pipeline.errors import DataError
 from pipeline.snapshot.store.folders import Folder, ReadRanges, RemoteFolder
+from pipeline.sources.files.version import OutageError
 
 REMEDY = 'write it again with mode="write", or remove it with `pipeline snapshot clean --all`'
 
@@ -61,6 +62,8 @@ class ShardFiles:
         within = ((each % (1 << _OFFSET_BITS)).tolist() for each in (starts, stops))
         try:
             fetched = [memoryview(data) for data in self._fetch(names, *within)]
+        except OutageError:
+            raise
         except OSError:
             for name in dict.fromkeys(names):
                 self._check_size(name)

@@ -13,6 +13,10 @@ class StoreError(OSError):
     """A server refused a request, or went on failing. The data may well be sound."""
 
 
+class OutageError(StoreError):
+    """A server went on failing for as long as it was retried, so asking it more is futile."""
+
+
 class Version(NamedTuple):
     path: str
     size: int

@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 from pipeline.engine.stopping import stop_check
 from pipeline.errors import DataError
 from pipeline.sources.files.paths import Url
-from pipeline.sources.files.version import StoreError
+from pipeline.sources.files.version import OutageError, StoreError
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -33,7 +33,7 @@ _POLL_SECONDS = 0.25
 _NETWORK_ERRORS = {
     *("ConnectionError", "TimeoutError", "gaierror", "IncompleteRead"),
     *("ClientConnectionError", "ClientPayloadError"),  # aiohttp
-    *("HTTPClientError", "IncompleteReadError"),  # botocore
+    *("HTTPClientError", "IncompleteReadError", "ResponseParserError"),  # botocore
     *("Timeout", "ChunkedEncodingError", "TransportError"),  # requests and httpx
 }
 _PASSING_ERRNOS = {None, errno.EIO, errno.EBUSY, errno.ENETUNREACH, errno.EHOSTUNREACH}
@@ -98,7 +98,7 @@ async def retried(request: Callable[[], Awaitable[T]], path: str) -> T:
         if not is_passing:
             raise failure
         if waited >= patience:
-            raise StoreError(f"{failure}; gave up after retrying for {waited:.0f} s")
+            raise OutageError(f"{failure}; gave up after retrying for {waited:.0f} s")
         if waited >= _QUIET_SECONDS:
             _warn(f"{failure}; retrying for up to {patience:.0f} s")
         # The jitter keeps thousands of ranks from all coming back at the same moment.
@@ -130,6 +130,8 @@ def _status_of(error: BaseException | None) -> int | None:
 
 
 def _is_passing(error: Exception) -> bool:
+    if isinstance(error, TimeoutError):  # S3 reports one with the status 400.
+        return True
     if status := _status_of(error):
         return status in (408, 429) or (status >= 500 and status != 501)
     if isinstance(error, ssl.SSLCertVerificationError):

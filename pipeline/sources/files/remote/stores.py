@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from datetime import datetime
 from functools import cache, partial
 from typing import Any
@@ -18,6 +19,7 @@ _VERSION_KEYS = (
     *("ETag", "etag", "blob_id", "sha", "CRC"),
     *("mtime", "LastModified", "last_modified", "modify", "created"),
 )
+_FSSPEC_BASES = ("fsspec.spec", "fsspec.asyn")
 
 
 def filesystem(url: str) -> Any:
@@ -80,14 +82,7 @@ class Store:
         A file is None if the listing does not tell its version.
         """
         folder, _, prefix = address_of(start).rpartition("/")
-        try:
-            if prefix and not any(character in start for character in "*?["):
-                # Stores that can will list only the names that have the prefix.
-                found = await self.call("glob", f"{folder}/{prefix}*{'/**' * deep}", detail=True)
-            else:
-                found = await self.call("find", folder, maxdepth=None if deep else 1, detail=True)
-        except FileNotFoundError:
-            return {}
+        found = await self._searched(folder, prefix, deep) or await self._walk(folder, prefix, deep)
         root = self.system._strip_protocol(folder).rstrip("/") + "/"
         files: dict[Url, Version | None] = {}
         for name, info in found.items():
@@ -97,6 +92,36 @@ class Store:
                     Version(url, info["size"], stamp) if (stamp := _version(info)) else None
                 )
         return files
+
+    async def _searched(self, folder: str, prefix: str, deep: bool) -> dict[str, Any]:
+        """The result of the store's own search, which takes few requests, or else nothing.
+
+        The search that fsspec falls back on takes a folder that fails to list for an empty one. So
+        it is avoided, and an empty result must not be trusted.
+        """
+        kinds = [kind for kind in type(self.system).__mro__ if kind.__module__ not in _FSSPEC_BASES]
+        if not any(vars(kind).keys() & {"find", "_find"} for kind in kinds):
+            return {}
+        with suppress(FileNotFoundError):
+            if prefix and not any(character in folder + prefix for character in "*?["):
+                # Stores that can will list only the names that have the prefix.
+                return await self.call("glob", f"{folder}/{prefix}*{'/**' * deep}", detail=True)
+            if deep:
+                return await self.call("find", folder, detail=True)
+        return {}
+
+    async def _walk(self, folder: str, prefix: str, deep: bool) -> dict[str, Any]:
+        """As `_searched`, with a listing for each folder."""
+        root = self.system._strip_protocol(folder).rstrip("/") + "/"
+        try:
+            listing = await self.call("ls", folder, detail=True)
+        except FileNotFoundError:
+            return {}
+        found = {info["name"]: info for info in listing if info["name"].startswith(root + prefix)}
+        for name, info in list(found.items()):
+            if deep and info["type"] == "directory" and (inner := name[len(root) :].rstrip("/")):
+                found |= await self._walk(f"{folder}/{inner}", "", deep)
+        return found
 
     async def read(self, file: Version, start: int, stop: int) -> bytes:
         """The bytes of a range. Unless `checks_reads`, the caller must then `check` the file."""

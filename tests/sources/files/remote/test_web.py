@@ -44,6 +44,7 @@ def test_a_large_file_is_fetched_once_in_pages(tmp_path, site, monkeypatch):
     assert texts(read_text(f"{site.url}/a.txt").shuffle()) == texts(read_text(path).shuffle())
     assert sum(site.sent) < 1.05 * path.stat().st_size and len(site.requests) < 150
     monkeypatch.setattr("pipeline.sources.files.remote.pages._MOST_PAGES", 9)
+    write(path, 6000)
     assert texts(read_text(f"{site.url}/a.txt").shuffle()) == texts(read_text(path).shuffle())
 
 
