@@ -66,7 +66,7 @@ class Dataset:
                 if stage.facts.level == "batches":
                     yield from outputs_of(stage, table)
                 elif len(table):
-                    yield table.columns
+                    yield table.columns | table.late_columns
 
     @property
     def spec(self) -> dict[str, Spec]:
@@ -218,8 +218,10 @@ class Dataset:
             tokenizer = as_tokenizers(tokenizer)
         else:
             tokenizer = as_tokenizer(tokenizer)
-        bos = default_bos(bos, tokenizer.values() if isinstance(tokenizer, dict) else [tokenizer])
-        return self._then(Tokenize(self._stage, tokenizer, bos, bool(eos)))
+        adds = default_bos(bos, tokenizer.values() if isinstance(tokenizer, dict) else [tokenizer])
+        return self._then(
+            Tokenize(self._stage, tokenizer, adds, bool(eos), is_bos_default=bos is None)
+        )
 
     @printed_as_called
     def tokenize_completion(

@@ -1,15 +1,20 @@
 """The functions that read and write files of token ids."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from pipeline.columns import Ragged
+from pipeline.columns.table import Columns
 from pipeline.dataset import Dataset
+from pipeline.engine.block import NO_COUNTS, Block, Counts, Cursor
 from pipeline.engine.checks import whole
+from pipeline.engine.facts import Facts
+from pipeline.engine.needs import Need, Needs
 from pipeline.errors import DataError
 from pipeline.printing import printed_as_called
 from pipeline.records.tfrecord.writer import check_data, local_path, staging
@@ -17,6 +22,7 @@ from pipeline.sources.files.finding import PathLike, Patterns
 from pipeline.sources.tokens.finding import find_token_files
 from pipeline.sources.tokens.source import token_source
 from pipeline.sources.tokens.writing import CODES, write_pair
+from pipeline.stages.rowwise.base import RowWise
 
 
 @printed_as_called
@@ -59,7 +65,7 @@ def write_tokens(
         raise ValueError(f"prefix must start the files' names, as in '{prefix}corpus'")
     stem = target.stem if target.suffix in (".bin", ".idx") else target.name
     data, index = f"{stem}.bin", f"{stem}.idx"
-    blocks: Any = dataset.blocks()
+    blocks: Any = dataset._then(_Documents(dataset._stage, column)).blocks()
     with staging(target.parent) as stage, closing(blocks):
         count = write_pair(_documents(blocks, column), stage / data, stage / index, stored)
         # A crash between the renames must not leave the new ids with the old index.
@@ -67,6 +73,28 @@ def write_tokens(
         for name in (data, index):
             os.replace(stage / name, target.with_name(name))
     return count
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Documents(RowWise):
+    """Insists on the ids as numbers, so that a null is an error with its line, or is skipped."""
+
+    name = "write_tokens"
+    column: str | None
+
+    def describe(self) -> Facts:
+        return self.upstream.facts.row_wise(keeps_rows=False)
+
+    def _needed(self, table: Columns) -> dict[str, Need]:
+        sequences = [name for name, kind in table.kinds.items() if kind == "sequence"]
+        names = [self.column or "ids"] if self.column or "ids" in table.kinds else sequences
+        return dict.fromkeys(names, "numbers")
+
+    def sized(self, blocks: Cursor) -> Iterable[Block]:
+        return Needs(self, self._needed).blocks(blocks, whole=True)
+
+    def apply(self, table: Columns) -> tuple[Columns, Counts]:
+        return table, NO_COUNTS
 
 
 def _integer_dtype(dtype: Any) -> np.dtype:

@@ -1,10 +1,38 @@
 """Keeps a text that holds its BOS or EOS already from getting a second one."""
 
+from typing import Any
+
 import numpy as np
 
 from pipeline.columns import Ragged, Text
 
 _WHITESPACE = np.frombuffer(b" \t\r\n", np.uint8)
+
+
+def holds_doubles(column: Any, bos_id: int | None, eos_id: int | None) -> bool:
+    """Whether a column has ids of which `without_doubles` would have taken one back.
+
+    In packed rows and batches any two neighbours count, so the answer may be a needless True.
+    """
+    if type(column) is Ragged and column.dtype.kind in "iu" and not column.trailing:
+        ends = column.starts + column.lengths
+        places = [(bos_id, column.starts, column.starts + 1, 2)]
+        places += [(eos_id, ends - 1, ends - back, back) for back in (2, 3)]
+        for special, one, other, least in places:
+            rows = column.lengths >= least
+            if (
+                (column.buffer[one[rows]] == special) & (column.buffer[other[rows]] == special)
+            ).any():
+                return True
+        return False
+    if not isinstance(column, np.ndarray):
+        return False
+    if column.dtype == object:
+        return any(holds_doubles(each, bos_id, eos_id) for each in column.flat)
+    if column.dtype.kind not in "iu" or column.ndim < 2:
+        return False
+    pairs = ((bos_id, 1), (eos_id, 1), (eos_id, 2))
+    return any(((column[:, n:] == id) & (column[:, :-n] == id)).any() for id, n in pairs)
 
 
 def without_doubles(ids: Ragged, texts: Text, bos_id: int | None, eos_id: int | None) -> Ragged:

@@ -46,6 +46,13 @@ def with_true_values(name: str, column: Column, misfits: np.ndarray) -> Column:
     return values
 
 
+def late_columns(known: Collection[str], misfits: np.ndarray | None) -> dict[str, Column]:
+    """A column of objects for each key that is not `known`, with None where a row lacks it."""
+    entries = [] if misfits is None else [entry or {} for entry in misfits.tolist()]
+    names = dict.fromkeys(name for entry in entries for name in entry if name not in known)
+    return {name: object_column(entry.get(name) for entry in entries) for name in names}
+
+
 def renamed_misfits(misfits: np.ndarray, rename: Callable[[str], str | None]) -> np.ndarray:
     """`rename` gives the new name of a column, or None to leave its misfits out."""
     renamed, rows = no_misfits(len(misfits)), np.flatnonzero(misfits)
@@ -71,7 +78,8 @@ def grouped_misfits(columns: dict[str, Column]) -> dict[str, Column]:
     """Turns the misfits of examples into those of the packed rows or batches that hold them.
 
     `MISFITS` comes laid out like any column with one value an example. A row or batch that has a
-    misfit gets an object array for that column, and the others keep their dtype.
+    misfit gets an object array for that column, and the others keep their dtype. A late key becomes
+    such an array too, with None for the examples that lack it.
     """
     if MISFITS not in columns:
         return columns
@@ -79,10 +87,11 @@ def grouped_misfits(columns: dict[str, Column]) -> dict[str, Column]:
     for group, entries in enumerate(columns[MISFITS]):
         arrays: dict[str, np.ndarray] = {}
         for place in zip(*np.nonzero(entries), strict=True):
-            for name in entries[place].keys() & columns.keys():
-                if name not in arrays:
+            for name, value in entries[place].items():
+                if name not in arrays and name in columns:
                     arrays[name] = columns[name][group].astype(object)
-                value = entries[place][name]
+                elif name not in arrays:
+                    arrays[name] = np.full(entries.shape, None, object)
                 if arrays[name].ndim > entries.ndim and isinstance(value, np.ndarray):
                     arrays[name][place][: len(value)] = value  # A packed row, padded in a batch.
                 elif arrays[name].ndim > entries.ndim:
@@ -94,12 +103,16 @@ def grouped_misfits(columns: dict[str, Column]) -> dict[str, Column]:
 
 
 def passed_through(
-    given: dict[str, Column], results: list[dict[str, Any]], misfits: np.ndarray
+    given: dict[str, Column],
+    results: list[dict[str, Any]],
+    misfits: np.ndarray,
+    made: Collection[str],
 ) -> np.ndarray:
     """Takes the misfits that a function returned unchanged out of its results, and returns them.
 
     `given` are the columns that it was called on. A blank takes the place of a value, so that the
-    column keeps its type. A late key is removed, unless the function returns it for other rows too.
+    column keeps its type. A late key is removed, unless the function returns it for other rows too,
+    or has `made` a column of it in an earlier block.
     """
     passed = no_misfits(len(results))
     places: dict[str, list[int]] = {}
@@ -112,7 +125,7 @@ def passed_through(
         taken = set(rows)
         others = (own for row, own in enumerate(results) if row not in taken and name in own)
         other = next(others, None)
-        if name not in given and other is not None:
+        if name not in given and (other is not None or name in made):
             continue
         add_misfits(passed, rows, [{name: results[row][name]} for row in rows])
         for row in rows:

@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 
 from pipeline.columns import Bytes, Ragged
+from pipeline.columns.conversion import as_column
 from pipeline.columns.hashing import scramble
 from pipeline.columns.joining import holder_of, interleaved, join_columns
 from pipeline.columns.misfits import (
     MISFITS,
+    late_columns,
     no_misfits,
     renamed_misfits,
     rows_with,
@@ -212,6 +214,23 @@ class Columns(Table):
         return {name: self[name] for name in self._visible}
 
     @property
+    def late_columns(self) -> dict[str, Column]:
+        """The keys that some of these rows have, though the dataset has no such column."""
+        return late_columns(self._columns, self.misfits)
+
+    def _with_promoted(self, names: Collection[str]) -> Columns:
+        """Makes a column of each of these that every row has as a late key.
+
+        A function that gives such a key a default looks, on these rows, like one that passes it on.
+        """
+        if (misfits := self.misfits) is None:
+            return self
+        late = [name for name in names if name not in self._columns]
+        whole = [name for name in late if len(self.misfit_rows([name])) == len(self)]
+        columns = {name: as_column(name, [entry[name] for entry in misfits]) for name in whole}
+        return self.with_columns(columns) if columns else self
+
+    @property
     def kinds(self) -> dict[str, Kind]:
         return {name: kind_of(column) for name, column in self._visible.items()}
 
@@ -255,6 +274,8 @@ class Columns(Table):
     def join(self, others: Sequence[Columns]) -> Columns:
         parts = [self, *others]
         if any(MISFITS in part._columns for part in parts):
+            names = dict.fromkeys(name for part in parts for name in part._visible)
+            parts = [part._with_promoted(names) for part in parts]
             parts = [
                 p if MISFITS in p._columns else p.with_columns({MISFITS: no_misfits(len(p))})
                 for p in parts

@@ -39,6 +39,7 @@ class Facts(NamedTuple):
     streams: bool = False  # Its source's chunks can be read only from their start.
     stored: bool = False  # It comes from a snapshot, where values are smaller than in memory.
     skips_bad: bool = False  # Its reader was told to skip bad records.
+    from_arrow: bool = False  # Its objects come from Arrow, which gives every struct all fields.
     present: Callable[[dict[str, Any]], Any] | None = None  # Gives an output the user's form.
 
     # These describe the stage itself. The defaults are safe for any stage.
@@ -91,6 +92,7 @@ def merged_facts(inputs: Sequence[Facts]) -> Facts:
         "varies_by_pass",
         "filters_at_random",
         "stored",
+        "from_arrow",
     )
     changes = {name: any(getattr(facts, name) for facts in inputs) for name in of_any}
     changes["skips_bad"] = all(facts.skips_bad for facts in inputs)

@@ -15,8 +15,8 @@ from pipeline.columns import Text
 from pipeline.columns.conversion import as_column
 from pipeline.columns.misfits import with_blanks
 from pipeline.columns.table import EMPTY, Columns
-from pipeline.engine.block import Block, add_counts
-from pipeline.engine.stage import Transform
+from pipeline.engine.block import Block, Counts, add_counts
+from pipeline.engine.stage import Evidence, Stage, Transform, tables_from
 from pipeline.errors import DataError
 
 Need = Literal["text", "numbers"]
@@ -102,6 +102,22 @@ class Needs(NamedTuple):
 def arrays_among(table: Columns) -> dict[str, Need]:
     """The columns that a batch turns into arrays of numbers."""
     return {name: "numbers" for name, kind in table.kinds.items() if kind in ("fixed", "sequence")}
+
+
+def without_misfits(table: Columns, counts: Counts) -> tuple[Columns, Counts]:
+    """Skips the rows that have any misfit as bad records, as readers did in release 0.3.0."""
+    if (misfits := table.misfits) is None:
+        return table, counts
+    kept = np.flatnonzero(~misfits.astype(bool))
+    return table.take(kept), add_counts(counts, {"filtered/bad_record": len(table) - len(kept)})
+
+
+def had_misfits(reader: Stage, evidence: Evidence) -> bool:
+    """Whether any of the records that release 0.3.0 skipped is one that the reader now delivers."""
+    return bool(evidence.counts.get("filtered/bad_record")) and any(
+        table.misfits is not None and table.misfits.astype(bool).any()
+        for table in tables_from(reader)
+    )
 
 
 def _serves(value: Any, need: Need) -> bool:

@@ -14,7 +14,7 @@ import numpy as np
 from pipeline.columns.hashing import scramble
 from pipeline.columns.table import SPAN, Columns, Table
 from pipeline.columns.values import Spec, spec_of_batches
-from pipeline.engine.block import START, Cursor, Position, Steps
+from pipeline.engine.block import START, Counts, Cursor, Position, Steps
 from pipeline.engine.cursor import blocks_of, never_idle
 from pipeline.engine.facts import Facts
 from pipeline.engine.fields import counted_fields
@@ -228,6 +228,31 @@ class Settling(Protocol):
     @property
     def settled(self) -> dict[str, Any]:
         """The decisions, in JSON's types. The iterator saves and restores them with its state."""
+
+
+class Evidence(NamedTuple):
+    """What a snapshot that release 0.3.0 wrote tells about one of the stages above it."""
+
+    counts: Counts
+    stored: Callable[[], Iterator[Columns]]
+    later: tuple[Stage, ...]  # The stages between that one and the snapshot.
+
+
+@runtime_checkable
+class Revised(Protocol):
+    """A stage that treats some data in another way than it did in release 0.3.0."""
+
+    def unrevised(self) -> Stage:
+        """The stage as 0.3.0 ran it, for a run that began then, or `self` if that is the same."""
+
+    def has_changed(self, evidence: Evidence) -> bool:
+        """Whether it met such data when the snapshot was written. In doubt, it says True."""
+
+
+def tables_from(stage: Stage) -> Iterator[Columns]:
+    """The output of one pass, for a check that needs no position."""
+    with Workers() as workers, closing(stage.open(Request(workers))) as blocks:
+        yield from (block.table.gather() for block in blocks if len(block.table))
 
 
 def slice_of(stage: Stage, start: int, stop: int) -> Table | None:

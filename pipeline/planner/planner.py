@@ -5,7 +5,7 @@ A rewrite may move a stage only where no user can tell.
 
 from dataclasses import replace
 
-from pipeline.engine.stage import Stage
+from pipeline.engine.stage import Revised, Stage, with_inputs
 from pipeline.engine.threads import Workers
 from pipeline.planner.repacking import ready_to_repack
 from pipeline.planner.sharding import place_shard, with_strategy
@@ -27,6 +27,13 @@ def _seeking(stage: Stage, later: Later) -> Stage:
     if isinstance(stage, SequentialSource) and not any(map(stores, later)):
         return stage.seekable
     return stage
+
+
+def _unrevised(stage: Stage) -> Stage:
+    """The recipe with each stage as release 0.3.0 ran it."""
+    # A snapshot looks at the stages above it, so those must not have been replaced yet.
+    stage = stage.unrevised() if isinstance(stage, Revised) else stage
+    return with_inputs(stage, [_unrevised(each) for each in stage.inputs])
 
 
 def plan(
@@ -58,6 +65,9 @@ def plan(
         stage = with_whole_pass(stage) if is_latest else stage
         return with_known_chunks(stage, later, workers) if workers else stage
 
-    stage = rewritten(rewritten(recipe, _seeking), with_fixed_members) if is_latest else recipe
+    if is_latest:
+        stage = rewritten(rewritten(recipe, _seeking), with_fixed_members)
+    else:
+        stage = _unrevised(recipe)
     stage = rewritten(rewritten(rewritten(stage, placed), prepared), ready_to_repack)
     return stage if worker is None else share_of(stage, *worker)

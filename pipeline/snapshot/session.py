@@ -56,6 +56,7 @@ class Session:
     options: WriteOptions
     inner: Callable[[], Iterable[Manifest]]  # Of the finished snapshots that the recipe reads.
     rewrite: bool  # Whether the first manifest found is to be replaced.
+    is_unrevised: bool = False  # Whether the stages run as in release 0.3.0; see revisions.py.
     manifest: Manifest | None = None
     outdated_by: str | None = None  # Why the snapshot that was found cannot be used.
 
@@ -203,6 +204,7 @@ class Session:
     ) -> Generator[Rows, None, None]:
         with closing(observed(jobs_of(self.upstream, workers), watch.recorder)) as jobs:
             for table, counts in writer.write(jobs, workers):
+                watch.check_servers()
                 tokens.update(tokens_in(table))
                 yield table, counts
 
@@ -211,6 +213,7 @@ class Session:
         if self.finished():  # Another writer came first, and its snapshot may have readers.
             return
         about = {**about_recipe(self.recipe, claim.run), "tokens": dict(tokens), **manifest.about}
+        about |= {"unrevised": True} if self.is_unrevised else {}
         manifest = replace(manifest, about=about)
         try:
             self.manifest = self.store.publish(manifest, claim.run, self._rejected)

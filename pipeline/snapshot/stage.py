@@ -17,7 +17,7 @@ from pipeline.engine.block import START, Counts, Step, Steps, add_counts
 from pipeline.engine.checks import one_of
 from pipeline.engine.facts import Facts
 from pipeline.engine.fields import SETTING
-from pipeline.engine.stage import Request, Stage, Storing, Transform, slice_of
+from pipeline.engine.stage import Evidence, Request, Revised, Stage, Storing, Transform, slice_of
 from pipeline.engine.threads import Workers
 from pipeline.snapshot.fingerprint.digest import Fingerprint
 from pipeline.snapshot.fingerprint.recipe import Recipe
@@ -34,6 +34,7 @@ from pipeline.snapshot.options import (
     setting,
 )
 from pipeline.snapshot.place import Place, place_in
+from pipeline.snapshot.revisions import store_for
 from pipeline.snapshot.session import Session
 from pipeline.snapshot.source import Stored
 from pipeline.snapshot.store.folders import folder_at
@@ -62,6 +63,8 @@ class Snapshot(Transform, Storing):
     is_fresh: bool = field(default=False, metadata=SETTING, repr=False)
     # Set by the planner where later stages need to know the chunks.
     source: Stored | None = field(default=None, metadata=SETTING, repr=False)
+    # Set by the planner for a run that began under release 0.3.0, if a stage above has changed.
+    is_unrevised: bool = field(default=False, metadata=SETTING, repr=False)
 
     def describe(self) -> Facts:
         # Whatever lies above a snapshot runs as the first pass.
@@ -92,6 +95,14 @@ class Snapshot(Transform, Storing):
 
     def refreshed(self) -> Snapshot:
         return replace(self, upstream=self.upstream.refreshed(), is_fresh=True)
+
+    def unrevised(self) -> Stage:
+        above = (stage for stage in self.upstream.lineage() if isinstance(stage, Revised))
+        differs = any(stage.unrevised() is not stage for stage in above)
+        return replace(self, is_unrevised=True) if differs else self
+
+    def has_changed(self, evidence: Evidence) -> bool:
+        return False  # The stages above it answer for themselves.
 
     def spec(self) -> dict[str, Spec]:
         # A function that remembers its rows would give others if it were run on them again.
@@ -135,7 +146,9 @@ class Snapshot(Transform, Storing):
         def session(fingerprint: str) -> Session:
             store = Store(folder_at(self.path), fingerprint, *self.prefixes, self.expiry_seconds)
             inner = partial(_finished_among, recipe.parts.stages)
-            return Session(recipe, store, self.writing, inner, rewrite=self.mode == "write")
+            if not (rewrite := self.mode == "write"):
+                store = store_for(self.upstream, store, self.is_unrevised)
+            return Session(recipe, store, self.writing, inner, rewrite, self.is_unrevised)
 
         earlier = None if self.mode == "write" else recipe.fingerprint_before_effects()
         if earlier and (found := session(earlier)).finished():

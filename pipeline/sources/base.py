@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -13,7 +14,9 @@ from pipeline.columns.hashing import permutation, scramble
 from pipeline.columns.table import SALT, Columns
 from pipeline.engine.block import BLOCK_BYTES, NO_COUNTS, Counts, Step, Steps, add_counts
 from pipeline.engine.facts import Facts, Kinds
-from pipeline.engine.stage import Request, Stage
+from pipeline.engine.fields import SETTING
+from pipeline.engine.needs import had_misfits, without_misfits
+from pipeline.engine.stage import Evidence, Request, Stage
 
 _STRATA = 4096
 INTERLEAVED_STREAMS = 16
@@ -63,7 +66,11 @@ def chunk_size(total: int, least: int, most: int) -> int:
     return min(max(total // 2048, least), most)
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Source(Stage):
+    # Release 0.3.0 took a record with a null, another type or a late key for a bad one.
+    skips_misfits: bool = field(default=False, kw_only=True, repr=False, metadata=SETTING)
+
     @property
     @abstractmethod
     def num_chunks(self) -> int: ...
@@ -79,6 +86,12 @@ class Source(Stage):
     def describe(self) -> Facts:
         skips_bad = getattr(self, "skip_bad", False)
         return Facts(kinds=self.kinds, skips_bad=skips_bad, input_order="any", keys_in_order=True)
+
+    def unrevised(self) -> Stage:
+        return replace(self, skips_misfits=True) if self.facts.skips_bad else self
+
+    def has_changed(self, evidence: Evidence) -> bool:
+        return had_misfits(self, evidence)
 
     @property
     def chunks(self) -> range:
@@ -113,6 +126,8 @@ class Source(Stage):
             done = 0
 
     def deliver(self, piece: Piece, request: Request, state: Any) -> Steps:
+        if self.skips_misfits:
+            piece = Piece(*without_misfits(piece.table, piece.counts), piece.error)
         piece.table.keys[:, SALT] = request.epoch
         counts = add_counts(piece.counts, {"examples_read": len(piece.table)})
         table = piece.table.trimmed(counts.get("bytes_read", 0))

@@ -10,6 +10,7 @@ from uuid import uuid4
 import numpy as np
 
 from pipeline.columns import Bytes, Ragged, Text
+from pipeline.columns.conversion import as_column
 from pipeline.columns.losses import IDS, IGNORED, LABELS, LOSS_WEIGHTS
 from pipeline.columns.values import Column, as_sequences
 from pipeline.errors import DataError
@@ -23,11 +24,15 @@ except ImportError as error:
 
 
 def to_huggingface(blocks: Iterable[Mapping[str, Column]]) -> Any:
-    parts: dict[str, list[Column]] = {}
-    for block in blocks:
-        for name, column in _renamed(block).items():
-            parts.setdefault(name, []).append(column)
-    table = pa.table({name: _joined(name, columns) for name, columns in parts.items()})
+    parts = [_renamed(block) for block in blocks]
+    sizes = [len(next(iter(part.values()), ())) for part in parts]
+    columns = {}
+    for name in dict.fromkeys(chain.from_iterable(parts)):
+        # A key that comes late in a file is null in the blocks that lack it.
+        pairs = zip(parts, sizes, strict=True)
+        own = [part[name] if name in part else np.full(size, None) for part, size in pairs]
+        columns[name] = _joined(name, own)
+    table = pa.table(columns)
     # Without a fingerprint, `datasets` would pickle the whole table to make one.
     return datasets.Dataset(table, fingerprint=uuid4().hex[:16])
 
@@ -39,6 +44,15 @@ def _renamed(block: Mapping[str, Column]) -> dict[str, Column]:
             raise ValueError("to_huggingface: there is both 'ids' and 'input_ids'; select() one")
         columns["input_ids"] = columns.pop(IDS)
     if LOSS_WEIGHTS in columns and "input_ids" in columns:
+        for name in (LOSS_WEIGHTS, LABELS if LABELS in columns else "input_ids"):
+            column = columns[name]
+            if isinstance(column, np.ndarray) and column.dtype == object:
+                if any(value is None for value in column):
+                    raise DataError(
+                        f"to_huggingface: {name!r} is null or missing in some examples, so they"
+                        " can have no labels; leave them out with filter()"
+                    )
+                columns[name] = as_column(name, column.tolist())
         weights = as_sequences(columns.pop(LOSS_WEIGHTS))
         targets = as_sequences(columns.get(LABELS, columns["input_ids"]))
         if not np.array_equal(weights.lengths, targets.lengths):

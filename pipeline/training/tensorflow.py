@@ -41,6 +41,11 @@ def to_tensorflow(
                 iterator.load_state_dict(state)
             for output in iterator:
                 _check_dtypes(output, spec)
+                if late := output.keys() - spec.keys():
+                    raise DataError(
+                        f"to_tensorflow: only some examples have {min(late)!r}, and a signature is"
+                        " fixed. Leave it out with select(), or give it a default with map()"
+                    )
                 yield (output, json.dumps(iterator.state_dict())) if with_state else output
 
     if with_state:

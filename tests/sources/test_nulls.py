@@ -165,7 +165,9 @@ def test_a_key_that_comes_late_is_in_its_own_examples(jsonl):
     dataset = jsonl(rows)
     assert list(dataset) == list(dataset.map(dict)) == rows
     assert len(list(dataset.filter(lambda e: e.get("lang") == "en"))) == 2000
-    assert {key for batch in dataset.map(dict).batch(400) for key in batch} == {"text"}
+    batches = dataset.map(dict).batch(400)
+    langs = [lang for batch in batches for lang in batch.get("lang", [None] * len(batch["text"]))]
+    assert langs == [row.get("lang") for row in rows]
     named = jsonl(rows, ["text", "lang"], dtypes={"lang": object})
     assert [e["lang"] for e in named] == [row.get("lang") for row in rows]
 

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Any
 
 import numpy as np
 
 from pipeline.columns import Bytes, Ragged
+from pipeline.columns.misfits import MISFITS, add_misfits, no_misfits
 from pipeline.columns.spans import offsets_of
 from pipeline.columns.values import Column, object_column
 from pipeline.engine.facts import Kinds
+from pipeline.engine.fields import SETTING
+from pipeline.engine.needs import had_misfits
+from pipeline.engine.stage import Evidence, Stage
 from pipeline.records.proto.features import (
     LIST_NAMES,
     NO_LIST,
@@ -39,6 +43,7 @@ from pipeline.records.proto.wire import RAW_ADVICE, Records, Split, as_text, tag
 
 STEP_LENGTHS = "_lengths"  # Names the column that cuts a feature list's values into steps.
 _EMPTY_EXAMPLES = (b"\x0a\0", b"\x12\0", b"\x0a\0\x12\0")  # With maps that have no entries.
+_MOST_LATE_FEATURES = 256  # Decoding takes room for each name in each record of a block.
 _INFERRED = "; the reading spec was inferred from the first records, so pass one as features="
 
 
@@ -46,7 +51,7 @@ _INFERRED = "; the reading spec was inferred from the first records, so pass one
 class ReadingSpec:
     features: Features
     sequence_features: Features = field(default_factory=dict)
-    # Nobody chose an inferred spec, so a feature outside it is an error and not left unread.
+    # Nobody chose an inferred spec, so a feature outside it is kept as a late key.
     inferred: bool = False
 
     def __post_init__(self) -> None:
@@ -80,13 +85,14 @@ class ReadingSpec:
         columns: dict[str, Column] = {}
         entries = Entries.of(records, top, CONTEXT)
         check_message_type(records, top, entries)
-        for each in self._found(records, entries, self.features, context_lists):
+        misfits = no_misfits(records.count)
+        for each in self._found(records, entries, self.features, context_lists, misfits):
             columns[each.name] = each.column()
         if self.sequence_features or (self.inferred and len(top.tagged(tag(FEATURE_LISTS)).tags)):
             entries = Entries.of(records, top, FEATURE_LISTS)
-            for each in self._found(records, entries, self.sequence_features, step_lists):
+            for each in self._found(records, entries, self.sequence_features, step_lists, misfits):
                 columns |= each.step_columns()
-        return columns
+        return {**columns, MISFITS: misfits} if np.count_nonzero(misfits) else columns
 
     def _found(
         self,
@@ -94,14 +100,36 @@ class ReadingSpec:
         entries: Entries,
         features: Features,
         decode: Callable[..., list[Named]],
+        misfits: np.ndarray,
     ) -> Iterator[_FeatureValues]:
         numbers = entries.numbers(list(features))
         if self.inferred and len(others := np.flatnonzero(numbers < 0)):
-            name = entries.keys[others[0]][:100].decode(errors="replace")
-            records.complain(entries.rows[others], f"feature {name!r} is new{_INFERRED}")
+            keys, invalid = as_text(entries.keys[others])
+            records.malformed(entries.rows[others][invalid])
+            names = sorted(map(bytes.decode, set(Bytes.tolist(keys))))
+            if len(names) > _MOST_LATE_FEATURES:
+                cause = f"there are {len(names)} new features{_INFERRED}"
+                records.complain(entries.rows[others], cause)
+            else:
+                late = decode(records, entries, entries.numbers(names), len(names))
+                for name, named in zip(names, late, strict=True):
+                    _add_late(misfits, name, named, decode is step_lists)
         found = decode(records, entries, numbers, len(features))
         for (name, feature), named in zip(features.items(), found, strict=True):
             yield _FeatureValues(records, named, name, feature, self.inferred)
+
+
+def _add_late(misfits: np.ndarray, name: str, named: Named, has_steps: bool) -> None:
+    """Notes a feature that the first records lack: an array, or a list of bytes, for each step."""
+    steps: list[Any] = [[] for _ in named.kinds]
+    for kind in set(named.kinds.tolist()) - {NO_LIST}:
+        values, counts = named.values(kind)
+        flat, starts = values.tolist() if isinstance(values, Bytes) else values, offsets_of(counts)
+        for step in np.flatnonzero(named.kinds == kind).tolist():
+            steps[step] = flat[starts[step] : starts[step + 1]].copy()
+    rows, firsts = np.flatnonzero(named.present), named.first_steps
+    found = [steps[firsts[row] : firsts[row + 1]] if has_steps else steps[row] for row in rows]
+    add_misfits(misfits, rows, [{name: value} for value in found])
 
 
 def check_message_type(records: Records, top: Split, context: Entries) -> None:
@@ -218,6 +246,8 @@ class _FeatureValues:
 class Examples(Parsing):
     name = "parse_examples"
     reading: ReadingSpec = field(repr=False)
+    # Release 0.3.0 took a record with a feature outside an inferred spec for a bad one.
+    skips_late: bool = field(default=False, repr=False, metadata=SETTING)
 
     @property
     def kinds(self) -> Kinds:
@@ -231,4 +261,14 @@ class Examples(Parsing):
         return max(1, min(super().max_rows, (4 << 20) // (width + 1)))
 
     def parse(self, records: Records) -> dict[str, Column]:
-        return self.reading.parse(records)
+        columns = self.reading.parse(records)
+        if self.skips_late and MISFITS in columns:
+            late = np.flatnonzero(np.asarray(columns.pop(MISFITS)))
+            records.complain(late, "the record has a new feature")
+        return columns
+
+    def unrevised(self) -> Stage:
+        return replace(self, skips_late=True) if self.skip_bad and self.reading.inferred else self
+
+    def has_changed(self, evidence: Evidence) -> bool:
+        return had_misfits(self, evidence)

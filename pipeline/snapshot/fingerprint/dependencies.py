@@ -30,9 +30,9 @@ class Mark(NamedTuple):
 
 
 class Thing(NamedTuple):
-    """A file, the names in a folder, the existence of a path, or an environment variable."""
+    """A file, the names in a folder, the existence of a path, a variable, or a server."""
 
-    kind: Literal["file", "module", "folder", "path", "variable"]
+    kind: Literal["file", "module", "folder", "path", "variable", "server"]
     name: str
     inner: str = ""  # A module's path below `sys.path`, since each host may keep it elsewhere.
 
@@ -44,6 +44,8 @@ class Thing(NamedTuple):
     def stamp(self) -> str:
         if self.kind == "variable":  # Its value may be a secret, so only a digest is stored.
             return _digest_of(os.environ.get(self.name))
+        if self.kind == "server":  # `snapshot_name` stands in for its data.
+            return ""
         if self.kind == "path":
             return "exists" if os.path.exists(self.name) else ""
         try:

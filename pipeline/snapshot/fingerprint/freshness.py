@@ -38,11 +38,28 @@ class Watch:
         self.named = stamps_of_named(parts.possible_paths())
         self.recorder = Recorder(recipe.stage, parts.code, snapshots)
         self._recipe, self._effects = recipe, Effects(parts.code.roots)
+        self._checked = 0
+
+    def check_servers(self) -> None:
+        """Raises once a function has used a server, unless the snapshot's name stands in for it."""
+        marks = self.recorder.used.marks
+        if self._recipe.name or len(marks) == self._checked:
+            return
+        things = list(marks)  # Other threads may be adding to them.
+        servers = [each for each in things[self._checked :] if each.kind == "server"]
+        self._checked = len(things)
+        if servers:
+            raise ValueError(
+                f"snapshot: a function connects to {servers[0]}, and there is no telling when its"
+                " data changes. Pass snapshot_name= to stand in for it, and change that name"
+                " whenever the server would give other data"
+            )
 
     def finish(
         self, manifest: Manifest, stored: StoredOutputs, inner: Iterable[Manifest]
     ) -> Manifest:
         """The manifest with the record. `inner` are those of snapshots that the recipe read."""
+        self.check_servers()
         used, trial = self.recorder.used, None
         if self.recorder.code:
             used.update(*map(dependencies_of, inner))

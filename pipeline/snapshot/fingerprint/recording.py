@@ -24,6 +24,7 @@ from pipeline.snapshot.fingerprint.code import UserCode, origin_of
 from pipeline.snapshot.fingerprint.dependencies import (
     LARGEST_DIGESTED_BYTES,
     Dependencies,
+    Mark,
     Thing,
     loaded_modules,
     module_at,
@@ -188,6 +189,11 @@ class Recorder:
     def _reached_out(self, *_: Any) -> None:
         self.used.incomplete = True
 
+    def _connected_socket(self, socket: Any, address: Any) -> None:
+        self.used.incomplete = True
+        if isinstance(address, tuple):  # A path is more often the way to a helper process.
+            self.used.marks[Thing("server", ":".join(map(str, address[:2])))] = Mark("")
+
     def _started_thread(self, function: Any, *_: Any) -> None:
         if isinstance(thread := getattr(function, "__self__", None), threading.Thread):
             self._threads.add(thread)
@@ -219,7 +225,8 @@ _HANDLERS: dict[str, Callable[..., None]] = {
     **dict.fromkeys(("os.listdir", "os.scandir"), Recorder._listed),
     **dict.fromkeys(("os.mkdir", "os.remove", "os.rename", "os.rmdir"), Recorder._changed),
     **dict.fromkeys(("subprocess.Popen", "os.system", "os.posix_spawn"), Recorder._spawned),
-    **dict.fromkeys(("os.fork", "socket.connect", "ctypes.dlopen"), Recorder._reached_out),
+    **dict.fromkeys(("os.fork", "ctypes.dlopen"), Recorder._reached_out),
+    "socket.connect": Recorder._connected_socket,
     "sqlite3.connect": Recorder._connected,
     "import": Recorder._imported,
     "exec": Recorder._executed,

@@ -18,7 +18,9 @@ from pipeline.snapshot.store.folders import Folder
 
 MANIFEST, LATEST = "manifest", "latest"
 FINGERPRINT = re.compile(r"[0-9a-f]{32}")
-_RUN_FILE = re.compile(r"(?P<run>[0-9a-f]{16})(-[0-9a-f]+)*\.(shard|part|tmp|lock|stream|build)")
+_RUN_FILE = re.compile(
+    r"(?P<run>[0-9a-f]{16})(-[0-9a-f]+)*\.(shard|part|tmp|lock|stream|build|checked)"
+)
 
 
 @dataclass(frozen=True)

@@ -66,7 +66,8 @@ def leftovers(
     def is_garbage(folder: Folder, name: str, run: str) -> bool:
         if run in alive or name in needed:
             return False
-        if run in dead or not keep_finished or not (name.endswith(".shard") or is_claim(name)):
+        is_lasting = name.endswith((".shard", ".checked")) or is_claim(name)
+        if run in dead or not keep_finished or not is_lasting:
             return True
         return thorough and (bool(is_current) or _is_old(folder, name))
 

@@ -11,7 +11,7 @@ import numpy as np
 from pipeline.columns.spans import offsets_of, span_indices
 from pipeline.columns.table import CHUNK, EMPTY, PLACE, make_keys
 from pipeline.engine.block import BLOCK_BYTES
-from pipeline.engine.facts import Kinds
+from pipeline.engine.facts import Facts, Kinds
 from pipeline.engine.stage import Request
 from pipeline.errors import DataError
 from pipeline.sources.arrow.columns import joined_batches, piece_of
@@ -120,24 +120,13 @@ class Parquet(SequentialSource):
     def kinds(self) -> Kinds:
         return column_kinds(self._types, self.dtypes)
 
-    def parameters(self) -> dict[str, Any]:
-        # These keys are there only for files that earlier releases read in another way.
-        added = {
-            "decoded": [name for name, own in self._fields.items() if any(map(is_decoded, own))],
-            "keeps_misfits": self.skip_bad and self._has_misfits,
-        }
-        return {key: value for key, value in added.items() if value} | super().parameters()
+    def describe(self) -> Facts:
+        return super().describe()._replace(from_arrow=True)
 
-    @cached_property
-    def _has_misfits(self) -> bool:
-        """Whether the first row group counts a null in a column that has no dtype given."""
-        typed = {name for name, kind in self.kinds.items() if kind != "object"} - set(self.dtypes)
-        groups = [self._footers[number].row_group(group) for number, group, _ in self._groups[:1]]
-        columns = (group.column(at) for group in groups for at in range(group.num_columns))
-        return any(
-            each.path_in_schema in typed and each.statistics and each.statistics.null_count
-            for each in columns
-        )
+    def parameters(self) -> dict[str, Any]:
+        # The key is there only for files that earlier releases read in another way.
+        decoded = [name for name, own in self._fields.items() if any(map(is_decoded, own))]
+        return ({"decoded": decoded} if decoded else {}) | super().parameters()
 
     @cached_property
     def _groups(self) -> list[tuple[int, int, int]]:

@@ -11,7 +11,7 @@ import numpy as np
 from pipeline.columns.spans import offsets_of
 from pipeline.columns.table import PLACE
 from pipeline.engine.block import BLOCK_BYTES
-from pipeline.engine.facts import Kinds
+from pipeline.engine.facts import Facts, Kinds
 from pipeline.sources.arrays import ChunkedRows
 from pipeline.sources.arrow.columns import joined_batches, piece_of
 from pipeline.sources.arrow.types import column_kinds, import_arrow, is_decoded, plain_type
@@ -71,15 +71,13 @@ class ArrowTable(ChunkedRows):
     def chunks_per_block(self) -> int:
         return max(1, 2 * BLOCK_BYTES // (self.chunk_rows * (self._row_bytes + 32)))
 
+    def describe(self) -> Facts:
+        return super().describe()._replace(from_arrow=True)
+
     def parameters(self) -> dict[str, Any]:
-        # These keys are there only for tables that earlier releases read in another way.
-        nulls = [name for name, column in self.columns.items() if column.null_count]
-        typed = [name for name in nulls if self.kinds[name] != "object" and name not in self.dtypes]
-        added = {
-            "decoded": [field.name for field in self._table.schema if is_decoded(field)],
-            "keeps_misfits": self.skip_bad and bool(typed),
-        }
-        return {key: value for key, value in added.items() if value} | {
+        # The key is there only for tables that earlier releases read in another way.
+        decoded = [field.name for field in self._table.schema if is_decoded(field)]
+        return ({"decoded": decoded} if decoded else {}) | {
             "columns": {name: str(column.type) for name, column in self.columns.items()},
             "dtypes": dict(self.dtypes),
             "skip_bad": self.skip_bad,

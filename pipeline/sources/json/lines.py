@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from operator import attrgetter
 from typing import Any, TypedDict
@@ -45,19 +45,20 @@ class JsonLines(LineFormat):
     all_keys: bool  # The user named no columns, so keys that come late are wanted too.
     # The columns named in `dtypes`. In those, a value that does not fit is a bad record.
     given: tuple[str, ...] = field(default=(), metadata=SETTING)
-    # Where bad records are skipped, these tell apart recipes that `types` does not: the columns
-    # whose given dtype is the one inferred, and whether the first records have misfits to keep.
+    # Where bad records are skipped, this tells apart recipes that `types` does not: it has the
+    # columns whose given dtype is the one inferred.
     skips_by: tuple[str, ...] = field(default=(), metadata=ADDED)
-    keeps_misfits: bool = field(default=False, metadata=ADDED)
     is_rewritten: bool = field(default=False, metadata=SETTING)  # See `documents.py`.
 
     def __repr__(self) -> str:
         return repr(list(self.types))
 
     def identity(self) -> dict[str, Any]:
-        types = [(name, OBJECT if t == OPTIONAL_TEXT else t) for name, t in self.types.items()]
-        added = {"keeps_misfits": True} if self.keeps_misfits else {}
-        return {"types": types, "all_keys": self.all_keys, **added}
+        return {"types": list(self.unrevised().types.items()), "all_keys": self.all_keys}
+
+    def unrevised(self) -> JsonLines:
+        types = {name: OBJECT if t == OPTIONAL_TEXT else t for name, t in self.types.items()}
+        return replace(self, types=types)
 
     @property
     def kinds(self) -> Kinds | None:
@@ -84,17 +85,17 @@ class JsonLines(LineFormat):
     def _columns(self, lines: Text) -> dict[str, Column]:
         decode = _struct_decoder(tuple(self.types.items()), self.all_keys)
         if decode is None or (structs := self._decoded_at_once(lines, decode)) is None:
-            return self.columns_of(self._dicts(lines))
+            return self._columns_of(self._dicts(lines))
         values: dict[str, Any] = {}
         for place, (name, wanted) in enumerate(self.types.items()):
             values[name] = list(map(attrgetter(f"_{place}"), structs))
             if _holds_ids(wanted):
                 values[name] = integer_lists(values[name], np.dtype(wanted.dtype))
                 if values[name] is None:
-                    return self.columns_of(self._dicts(lines))
+                    return self._columns_of(self._dicts(lines))
         return self._typed(values, no_misfits(len(lines)))
 
-    def columns_of(self, records: list[Record]) -> dict[str, Column]:
+    def _columns_of(self, records: list[Record]) -> dict[str, Column]:
         """The general way, which also serves nested keys and keys that come late."""
         misfits, known = no_misfits(len(records)), self.types.keys()
         for row, record in enumerate(records if self.all_keys else ()):

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from itertools import chain
 
-from pipeline.columns.misfits import MISFITS
 from pipeline.sources.base import Source
 from pipeline.sources.files.finding import Files, is_url
 from pipeline.sources.json.documents import JsonDocuments, rewriter_for
@@ -36,7 +35,7 @@ def json_source(
     format = JsonLines(types, all_keys=not sample.are_chosen)
     if skip:
         alike = tuple(name for name in dtypes if sample.type_of(name) == types[name])
-        format = replace(format, skips_by=alike, keeps_misfits=_has_misfits(format, sample, dtypes))
+        format = replace(format, skips_by=alike)
     format = replace(format, given=tuple(dtypes))
     # With no sound record to take the columns from, skipping would quietly lose everything.
     skip = skip and bool(types)
@@ -44,9 +43,3 @@ def json_source(
     if any(rewriter_for(file, encoding, field) for file in probed):
         return JsonDocuments(files, format, limit, encoding, skip, field)
     return read_lines(files, format, encoding, limit, skip)
-
-
-def _has_misfits(format: JsonLines, sample: Sample, dtypes: Mapping[str, str]) -> bool:
-    """Whether the first records have a late key, or a value that only a later stage may skip."""
-    misfits = format.columns_of(sample.searched).get(MISFITS, ())
-    return any(entry.keys() - dtypes.keys() for entry in misfits if entry)

@@ -45,6 +45,10 @@ class LineFormat(ABC):
     def records(self, buffer: np.ndarray) -> Records:
         """`buffer` holds whole records and ends with an LF. It may not be valid UTF-8."""
 
+    def unrevised(self) -> LineFormat:
+        """The format as release 0.3.0 read it."""
+        return self
+
     def for_file(self, path: str, head: Iterator[bytes]) -> tuple[LineFormat, int]:
         """The format of one file, and the size of the lines in `head` that are not records."""
         return self, 0

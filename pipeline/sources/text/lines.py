@@ -5,7 +5,7 @@ from __future__ import annotations
 from codecs import BOM_UTF8
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
 from typing import Any
@@ -17,7 +17,7 @@ from pipeline.columns.table import CHUNK, EMPTY, PLACE, Columns, Index, join_tab
 from pipeline.engine.block import BLOCK_BYTES, Counts, add_counts
 from pipeline.engine.facts import Kinds
 from pipeline.engine.fields import SETTING
-from pipeline.engine.stage import Request
+from pipeline.engine.stage import Request, Stage
 from pipeline.errors import DataError
 from pipeline.sources.bad_records import parse_good_rows
 from pipeline.sources.base import Joinable, Parser, Piece, SequentialSource, Source
@@ -73,6 +73,11 @@ class _Lines(Source):
     @property
     def kinds(self) -> Kinds | None:
         return self.format.kinds
+
+    def unrevised(self) -> Stage:
+        stage: Any = super().unrevised()
+        format = self.format.unrevised()
+        return stage if format == self.format else replace(stage, format=format)
 
     def _layout(self, number: int) -> tuple[LineFormat, int]:
         file = self.files[number]
@@ -283,7 +288,8 @@ class StreamedLines(_Lines, SequentialSource):
                 yield chunks
 
     def stream(self, request: Request, chunk: int) -> Generator[Parser, None, None]:
-        format, skipped = self._next_layouts.pop(chunk, None) or self._layout(chunk)
+        known = self._next_layouts.pop(chunk, None)
+        format, skipped = known or self._layout(chunk)
         blocks = line_blocks(
             self.files[chunk], self.encoding, self.max_record_bytes, skipped, format.end_of_records
         )

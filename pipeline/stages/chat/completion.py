@@ -29,7 +29,8 @@ def tokenize_completion(
             f"tokenize_completion: column {prompt!r} is not text; for lists of messages, call"
             " tokenize_chat"
         )
-    stage = Tokenize(upstream, {prompt: tokenizer}, default_bos(bos, [tokenizer]), False)
+    adds_bos = default_bos(bos, [tokenizer])
+    stage = Tokenize(upstream, {prompt: tokenizer}, adds_bos, False, is_bos_default=bos is None)
     return JoinCompletion(Tokenize(stage, {completion: tokenizer}, False, eos), prompt, completion)
 
 

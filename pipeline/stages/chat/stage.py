@@ -54,10 +54,6 @@ class TokenizeChat(WeightedIds):
         return columns_read(self._named, list(names))
 
     @cached_property
-    def _from_arrow(self) -> bool:
-        return any(stage.name in ("read_parquet", "from_arrow") for stage in self.lineage())
-
-    @cached_property
     def _skips_bad(self) -> bool:
         if self.bad_records is not None:
             return skips_bad(self.bad_records)
@@ -76,7 +72,7 @@ class TokenizeChat(WeightedIds):
 
     def apply(self, table: Columns) -> tuple[Columns, Counts]:
         self._check_columns(table.kinds)
-        from_arrow = self._from_arrow
+        from_arrow = self.facts.from_arrow
         chats, bad, named, render = [], [], self._named, self.template.render
         for row, record in enumerate(table.rows()):
             try:

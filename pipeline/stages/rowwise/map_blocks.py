@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.columns.conversion import as_column, detached
+from pipeline.columns.misfits import MISFITS, renamed_misfits
 from pipeline.columns.table import Columns, salted
 from pipeline.columns.values import Column, object_column
 from pipeline.engine.block import BLOCK_BYTES, Block, Step, Steps
@@ -81,6 +82,11 @@ class MapBlocks(Calling):
             }
         except DtypeChange as change:
             raise DataError(f"{self.locate(keys[change.row])}: in map_blocks, {change}") from None
+        is_extended = columns.keys() >= given.keys() and any(columns[n] is given[n] for n in given)
+        if is_extended and table.misfits is not None:
+            # The function kept the rows in their order, so their late keys go on with them.
+            known = columns.keys()
+            columns[MISFITS] = renamed_misfits(table.misfits, lambda n: None if n in known else n)
         members = table.members if rows == len(table) else None
         return block.step(
             Columns(columns, keys).with_members(members),

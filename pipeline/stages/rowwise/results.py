@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from pipeline.columns.conversion import REUSABLE, as_column, detached
-from pipeline.columns.misfits import MISFITS, passed_through
+from pipeline.columns.misfits import MISFITS, passed_through, renamed_misfits
 from pipeline.columns.table import Columns
 from pipeline.columns.values import Column, object_column
 from pipeline.engine.dtypes import DtypeChange, batches_with_settled_dtype, with_settled_dtype
@@ -13,6 +13,8 @@ from pipeline.engine.stage import Stage
 Row = dict[str, Any]
 Function = Callable[[Row], Any]
 Outcome = tuple[list[Any], Exception | None]  # The results up to the first error, and that error.
+
+_MADE = "\0made "  # In `settled`, it starts the name of each column that the function has added.
 
 
 def until_error(results: Iterable[Any]) -> Outcome:
@@ -53,9 +55,12 @@ def tables_of(
     If one does not fit the others, it gives the table of those before it, and then raises. The
     stage keeps the dtypes of its columns in `settled`.
     """
-    misfits = None if stage.facts.level == "batches" else inputs.misfits
-    if misfits is not None:
-        misfits = passed_through(inputs.stored, results, misfits)
+    if (misfits := inputs.misfits) is not None:
+        if stage.facts.level == "batches":  # A batch may have any dtype, so only late keys are odd.
+            known = inputs.kinds
+            misfits = renamed_misfits(misfits, lambda name: None if name in known else name)
+        made = [key.removeprefix(_MADE) for key in list(stage.settled) if key.startswith(_MADE)]
+        misfits = passed_through(inputs.stored, results, misfits, made)
     names = results[0].keys()
     if set(map(len, results)) != {len(names)} or set().union(*results) != names:
         odd = next(row for row, result in enumerate(results) if result.keys() != names)
@@ -81,6 +86,7 @@ def tables_of(
         if odd := change.row:
             yield from tables_of(stage, inputs.take(slice(0, odd)), results[:odd], keeps_shapes)
         raise stage.bad_row(inputs, odd, f"in {stage.name}, {change}") from None
+    stage.settled.update({_MADE + name: "" for name in columns if name not in kinds})
     if misfits is not None:
         columns[MISFITS] = misfits
     yield Columns(columns, inputs.keys).with_members(inputs.members)

@@ -2,10 +2,11 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pipeline.columns import Text
+from pipeline.columns.gather import SEGMENT_IDS, SEGMENT_POS
 from pipeline.columns.hashing import scramble
 from pipeline.columns.joining import interleaved
 from pipeline.columns.table import Columns
@@ -15,9 +16,10 @@ from pipeline.engine.checks import need_columns
 from pipeline.engine.facts import Facts, Kinds
 from pipeline.engine.fields import SETTING
 from pipeline.engine.needs import Need, Needs
+from pipeline.engine.stage import Evidence, Stage, tables_from
 from pipeline.stages.rowwise.base import RowWise
 from pipeline.tokenizers.base import Tokenizer
-from pipeline.tokenizers.specials import without_doubles
+from pipeline.tokenizers.specials import holds_doubles, without_doubles
 
 
 def default_bos(bos: bool | None, tokenizers: Iterable[Tokenizer]) -> bool | None:
@@ -33,6 +35,8 @@ class Tokenize(RowWise):
     bos: bool | None = False  # None leaves it to each tokenizer.
     eos: bool = True
     doubles: bool = field(default=False, metadata=SETTING)  # Lingvo adds EOS even after an EOS.
+    # Whether the user left `bos` open, which meant False in release 0.3.0.
+    is_bos_default: bool = field(default=False, repr=False, metadata=SETTING)
 
     def __post_init__(self) -> None:
         if self.upstream.facts.level != "examples":
@@ -80,6 +84,28 @@ class Tokenize(RowWise):
 
     def functions(self) -> list[Callable[..., Any]]:
         return [each.function for each in self._all() if each.function]
+
+    def unrevised(self) -> Stage:
+        bos = False if self.is_bos_default else self.bos
+        is_same = self.doubles or (self.bos is False and not self.eos)
+        return self if is_same else replace(self, bos=bos, doubles=True)
+
+    def has_changed(self, evidence: Evidence) -> bool:
+        # A later stage may have hidden a second BOS or EOS, and then the texts are encoded again.
+        # Functions must not run for that, since they may remember the rows that they have seen.
+        may_hide = any(each.functions() or not each.facts.keeps_rows for each in evidence.later)
+        runs_again = may_hide and not any(each.functions() for each in self.lineage())
+        specials = {
+            (each.bos_id if self.bos else None, each.eos_id if self.eos else None)
+            for each in self._all()
+        }
+        return any(
+            holds_doubles(table[name], *ids)
+            for table in (tables_from(self.unrevised()) if runs_again else evidence.stored())
+            for name in table.kinds
+            for ids in specials
+            if not name.endswith((SEGMENT_IDS, SEGMENT_POS))
+        )
 
     def sized(self, blocks: Cursor) -> Iterable[Block]:
         usable = Needs(self, self._texts).blocks(split_blocks(blocks, 2 * BLOCK_BYTES), whole=True)

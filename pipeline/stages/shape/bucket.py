@@ -20,7 +20,7 @@ from pipeline.engine.windows import WINDOW_BYTES, WINDOW_ROWS, WindowReader
 from pipeline.plans.buckets import BucketPlan, Sorter, choose_bounds, plan_buckets
 from pipeline.stages.shape.batch import Batching
 from pipeline.stages.shape.manifests import BUCKET_NUMBER, with_sizes
-from pipeline.stages.shape.overlong import check_overlong, fit, truncation_parameters
+from pipeline.stages.shape.overlong import Fitting, check_overlong, fit
 from pipeline.stages.shape.queues import Queues, Window
 
 DEFAULT_BUCKETS = 10
@@ -28,7 +28,7 @@ _NO_LIMIT = 2**31 - 1
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Bucket(Batching):
+class Bucket(Batching, Fitting):
     """Sorts examples by size: the length of their sequences, or a number in some column."""
 
     name = "bucket"
@@ -117,11 +117,6 @@ class Bucket(Batching):
     @property
     def _needs(self) -> Needs:
         return Needs(self, lambda t: arrays_among(t) | dict.fromkeys(self.by or (), "numbers"))
-
-    def parameters(self) -> dict[str, Any]:
-        kinds = self.upstream.facts.kinds or {}
-        sequences = [name for name, kind in kinds.items() if kind == "sequence"]
-        return {**super().parameters(), **truncation_parameters(self.overlong, sequences)}
 
     def _accept(self, window: Block) -> tuple[Columns, np.ndarray, Counts]:
         """The window's examples that fit a bucket, and their sizes."""

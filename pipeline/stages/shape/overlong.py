@@ -1,20 +1,63 @@
 """What becomes of an example that is longer than its row."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
+from pipeline.columns.gather import SEGMENT_IDS
 from pipeline.columns.joining import join_columns
 from pipeline.columns.losses import LABELS, LOSS_MASKS, has_loss
 from pipeline.columns.members import spans, starts_and_stops
+from pipeline.columns.segments import Segments
 from pipeline.columns.spans import span_indices
-from pipeline.columns.table import SPAN, Columns, salted
+from pipeline.columns.table import SPAN, Columns, make_keys, salted
 from pipeline.columns.values import LazyColumn, as_sequences, collected
 from pipeline.engine.block import NO_COUNTS, Counts
 from pipeline.engine.checks import one_of
-from pipeline.engine.stage import Stage
+from pipeline.engine.fields import SETTING
+from pipeline.engine.stage import Evidence, Stage, Transform
 
 OVERLONG = ("error", "drop", "truncate", "split")
+_LOSS_COLUMNS = frozenset((*LOSS_MASKS, LABELS))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Fitting(Transform):
+    """A stage that calls `fit`. It has a field `overlong`."""
+
+    # Release 0.3.0 kept the examples that truncation left with nothing to learn.
+    keeps_unlearned: bool = field(default=False, kw_only=True, repr=False, metadata=SETTING)
+
+    def unrevised(self) -> Stage:
+        kinds = self.upstream.facts.kinds
+        may_drop = kinds is None or not _LOSS_COLUMNS.isdisjoint(kinds)
+        truncates = vars(self)["overlong"] == "truncate"
+        return replace(self, keeps_unlearned=True) if truncates and may_drop else self
+
+    def has_changed(self, evidence: Evidence) -> bool:
+        if not evidence.counts.get("examples_truncated"):
+            return False
+        # The stored weights tell only if no later stage could have changed or removed them.
+        if any(each.functions() or each.facts.by_row for each in evidence.later):
+            return True
+        is_batched = (self, *evidence.later)[-1].facts.level == "batches"
+        return any(
+            _holds_unlearned(arrays)
+            for table in evidence.stored()
+            for arrays in (table.rows() if is_batched else [table.columns])
+        )
+
+
+def _holds_unlearned(arrays: Mapping[str, Any]) -> bool:
+    """Whether these packed rows, or this batch, hold an example that has no token to learn."""
+    for name in _LOSS_COLUMNS & arrays.keys():
+        if (segment_ids := arrays.get(name + SEGMENT_IDS)) is not None:
+            examples = Segments.of(segment_ids).cut(arrays[name])
+            if not has_loss(Columns({name: examples}, make_keys(0, examples.lengths))).all():
+                return True
+    return False
 
 
 def check_overlong(stage: str, overlong: str, keep_eos: bool) -> None:
@@ -24,7 +67,7 @@ def check_overlong(stage: str, overlong: str, keep_eos: bool) -> None:
 
 
 def fit(
-    stage: Stage, table: Columns, limits: Mapping[str, int], overlong: str, keep_eos: bool
+    stage: Fitting, table: Columns, limits: Mapping[str, int], overlong: str, keep_eos: bool
 ) -> tuple[Columns, Counts]:
     """The examples with no column over its limit, and the count of what that took."""
     lengths = {name: table.lengths(name) for name in limits}
@@ -44,7 +87,7 @@ def fit(
     if overlong == "drop":
         return table.take(np.flatnonzero(~over)), {"filtered/overlong": count}
     if overlong == "truncate":
-        return _truncated(table, limits, over, keep_eos)
+        return _truncated(table, limits, over, keep_eos, stage.keeps_unlearned)
     _check_aligned(stage, table, limits, int(over.argmax()))
     pieces = np.maximum.reduce([-(-lengths[name] // limit) for name, limit in limits.items()])
     table, number = repeat_examples(table, np.maximum(pieces, 1))
@@ -67,7 +110,7 @@ def _check_aligned(stage: Stage, table: Columns, limits: Mapping[str, int], row:
 
 
 def _truncated(
-    table: Columns, limits: Mapping[str, int], over: np.ndarray, keep_eos: bool
+    table: Columns, limits: Mapping[str, int], over: np.ndarray, keep_eos: bool, keeps_all: bool
 ) -> tuple[Columns, Counts]:
     """Cuts the examples that are `over`, and drops those that then have no token to learn."""
     ends = {
@@ -76,7 +119,7 @@ def _truncated(
     cut = cut_sequences(table, {name: (0, end) for name, end in ends.items()})
     # This comes before EOS is put back: an EOS after half a prompt is nothing to learn.
     kept = ~over
-    kept[over] = has_loss(cut.take(np.flatnonzero(over)))
+    kept[over] = keeps_all or has_loss(cut.take(np.flatnonzero(over)))
     if keep_eos:
         cut = cut.with_columns({n: _ending_alike(table, n, limit) for n, limit in limits.items()})
     counts = {"examples_truncated": int((over & kept).sum())}
@@ -102,12 +145,6 @@ def _ending_alike(table: Columns, name: str, limit: int) -> LazyColumn:
     order = np.arange(len(column))
     order[over] = len(column) + np.arange(rows)
     return join_columns(name, [column, ended])[order]
-
-
-def truncation_parameters(overlong: str, columns: Collection[str]) -> dict[str, bool]:
-    """A parameter that refuses states and snapshots in which truncation kept every example."""
-    drops = overlong == "truncate" and any(name in columns for name in (*LOSS_MASKS, LABELS))
-    return {"drops_nothing_to_learn": True} if drops else {}
 
 
 def repeat_examples(table: Columns, times: np.ndarray) -> tuple[Columns, np.ndarray]:

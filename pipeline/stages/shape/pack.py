@@ -15,16 +15,16 @@ from pipeline.engine.checks import need_columns, need_sequences, one_of
 from pipeline.engine.facts import Facts, Kinds, Layout
 from pipeline.engine.fields import ADDED
 from pipeline.engine.needs import Needs
-from pipeline.engine.stage import Request, Transform
+from pipeline.engine.stage import Request
 from pipeline.engine.windows import WINDOW_BYTES, WINDOW_ROWS, WindowReader
 from pipeline.plans.dense import plan_dense
 from pipeline.plans.ordered import plan_ordered
 from pipeline.stages.shape.overlong import (
+    Fitting,
     as_pieces,
     check_overlong,
     fit,
     repeat_examples,
-    truncation_parameters,
 )
 
 # The last row of each window is half empty on average. A window grows until it makes this many
@@ -33,7 +33,7 @@ _ROWS_PER_WINDOW = 1000
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Pack(Transform):
+class Pack(Fitting):
     name = "pack"
     lengths: Mapping[str, int]
     strategy: str = "dense"
@@ -89,9 +89,6 @@ class Pack(Transform):
             varies_by_pass=given.varies_by_pass or dense,
             input_order="any" if dense else "needed",
         )
-
-    def parameters(self) -> dict[str, Any]:
-        return {**super().parameters(), **truncation_parameters(self.overlong, self._widths)}
 
     def steps(self, request: Request, state: Any) -> Steps:
         # `mark` is the window's number, or for "concat" the tokens used of its first example.

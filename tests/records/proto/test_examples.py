@@ -213,17 +213,14 @@ def test_the_spec_is_inferred(read):
     assert ByteTokenizer().decode(ids) == "grüß\n"
 
 
-@pytest.mark.parametrize(
-    "late",
-    [
-        ints(1, 2),
-        ints(1) + example({"b": ("int64", [1])}),
-        example({}, {"c": ("int64", [])}) + ints(1),
-    ],
-)
-def test_what_an_inferred_spec_did_not_foresee_is_never_dropped(read, late):
+def test_what_an_inferred_spec_did_not_foresee_is_never_dropped(read):
+    early = [ints(1)] * 1000
     with pytest.raises(DataError, match="inferred from the first records, so pass one"):
-        list(read([ints(1)] * 1000 + [late]))
+        list(read([*early, ints(1, 2)]))
+    *_, feature = read([*early, ints(1) + example({"b": ("int64", [7])})])
+    assert feature["b"].tolist() == [7]
+    *_, steps = read([*early, example({}, {"c": ("int64", [[1, 2], [3]])}) + ints(1)])
+    assert [step.tolist() for step in steps["c"]] == [[1, 2], [3]]
 
 
 def test_inference_ignores_bad_records(read):

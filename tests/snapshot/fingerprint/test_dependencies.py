@@ -4,6 +4,7 @@ import importlib
 import logging
 import multiprocessing
 import os
+import socket
 import sqlite3
 import subprocess
 import sys
@@ -451,3 +452,34 @@ def test_a_snapshot_of_0_3_0_stands_while_its_files_are_older(start, case):
     prepare("2")
     assert first[0] != stored(start(program))[0] == column(start(program), "n")
     assert len(manifests(Path("cache"))) == 1
+
+
+def test_a_function_that_uses_a_server_needs_a_snapshot_name(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        address = server.getsockname()
+
+        def asking(row):
+            if row["n"] == ROWS - 1:
+                socket.create_connection(address).close()
+            return row
+
+        numbers = pipeline.from_arrays({"n": np.arange(ROWS)}).map(asking)
+        with pytest.raises(
+            ValueError, match=r"connects to the server '127\.0\.0\.1.*snapshot_name"
+        ):
+            list(numbers.snapshot(tmp_path))
+        assert not manifests(tmp_path)
+        assert len(list(numbers.snapshot(tmp_path, snapshot_name="monday"))) == ROWS
+
+
+def test_a_trial_notices_an_unseen_change_to_the_last_outputs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def asking(row):
+        is_last = row["n"] == ROWS - 1  # The shell finds the file, so no record has its name.
+        return {"text": subprocess.getoutput("cat shelf/$(ls shelf)") if is_last else ""}
+
+    stored = pipeline.from_arrays({"n": np.arange(ROWS)}).map(asking).snapshot("cache")
+    for version in ("one", "two"):
+        text(version)
+        assert list(stored)[-1]["text"] == version

@@ -126,12 +126,15 @@ def test_a_column_whose_type_differs_between_files(tmp_path, first, second, dtyp
     assert read_parquet(tmp_path).spec["x"].dtype == dtype
 
 
-@pytest.mark.parametrize("axes", [(0, 1, 2, 3), (0, 3, 1, 2)])
+@pytest.mark.parametrize("axes", [(0, 1, 2), (2, 0, 1)])
 def test_tensors_keep_their_shapes(read, axes):
-    values = np.arange(9 * 24, dtype=np.float32).reshape(9, 2, 3, 4).transpose(axes)
-    tensors = pa.FixedShapeTensorArray.from_numpy_ndarray(values)
+    # NumPy is the oracle, since pyarrow's own conversion repeats values when three axes rotate.
+    stored = np.arange(9 * 24, dtype=np.float32)
+    type = pa.fixed_shape_tensor(pa.float32(), [2, 3, 4], permutation=axes)
+    tensors = pa.ExtensionArray.from_storage(type, pa.FixedSizeListArray.from_arrays(stored, 24))
+    values = np.stack([tensor.transpose(axes) for tensor in stored.reshape(9, 2, 3, 4)])
     dataset = read(pa.table({"x": tensors}).slice(1))
-    assert np.array_equal(next(iter(dataset.batch(8)))["x"], tensors.to_numpy_ndarray()[1:])
+    assert np.array_equal(next(iter(dataset.batch(8)))["x"], values[1:])
 
 
 def test_nested_keys(read):
