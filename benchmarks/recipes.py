@@ -19,7 +19,7 @@ def import_ours() -> None:
     """Imports are off the clock for every side, and `pipeline` makes some only on first use."""
     import sentencepiece  # noqa: F401
 
-    for name in ("sources", "stages", "tokenizers"):
+    for name in ("iteration", "planner", "sources", "stages", "tokenizers"):
         package = import_module(f"pipeline.{name}")
         for module in walk_packages(package.__path__, f"{package.__name__}."):
             import_module(module.name)

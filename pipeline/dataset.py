@@ -14,10 +14,7 @@ from pipeline.columns.values import Spec
 from pipeline.engine.checks import by_column, optional_whole, positive, whole
 from pipeline.engine.stage import Request, Stage, outputs_of, slice_of
 from pipeline.engine.threads import Workers
-from pipeline.iteration.iterator import DatasetIterator
 from pipeline.iteration.outputs import ReadAhead, gathered_blocks, handed_over
-from pipeline.iteration.skipping import length_of
-from pipeline.planner.planner import plan
 from pipeline.printing import INDENT, call_text, printed_as_called
 from pipeline.sources.files.finding import PathLike
 from pipeline.stages.order.cut import Skip, Take
@@ -36,6 +33,8 @@ from pipeline.stages.shard.base import Shard
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
+    from pipeline.iteration.iterator import DatasetIterator
+
 Function = Callable[..., Any]
 
 
@@ -50,11 +49,15 @@ class Dataset:
         return Dataset(stage, self._ahead)
 
     def _planned(self, workers: Workers | None = None) -> Stage:
+        from pipeline.planner.planner import plan
+
         return plan(self._stage.refreshed(), workers)
 
     # Reading.
 
     def __iter__(self) -> DatasetIterator:
+        from pipeline.iteration.iterator import DatasetIterator
+
         return DatasetIterator(self._stage, self._ahead)
 
     def blocks(self) -> Iterator[dict[str, Any]]:
@@ -77,6 +80,8 @@ class Dataset:
 
     def __len__(self) -> int:
         """For packed and bucketed data this plans a whole pass, from the lengths alone."""
+        from pipeline.iteration.skipping import length_of
+
         with Workers(self._ahead.threads) as workers:
             return length_of(self._planned(workers), Request(workers))
 

@@ -70,6 +70,11 @@ def difference_of_recipes(
     saved: list[Entry], now: list[Entry], any_ranks: bool = False
 ) -> str | None:
     """The first difference, in words. With `any_ranks`, the last `shard` may differ."""
+    then, since = (
+        [*dict.fromkeys(p.removesuffix(": ") for p, _, _ in each if p)] for each in (saved, now)
+    )
+    if then and since and then != since:
+        return f"it had {', '.join(then)}; it now has {', '.join(since)}"
     names, saved_names = ([name for _, name, _ in entries] for entries in (now, saved))
     if names != saved_names:
         return f"it had other stages: {', '.join(saved_names)}; it now has {', '.join(names)}"

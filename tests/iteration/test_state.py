@@ -91,6 +91,9 @@ def test_a_refusal_names_the_parameter_with_its_old_and_new_values(path):
     assert "lengths.text was 32 and is now 33" in refusal(state, recipe(path, length=33))
     message = refusal(state_after(mixture(1), 1), mixture(2))
     assert "source 'code': shuffle had other parameters: seed was 1 and is now 2" in message
+    renamed = pipeline.mix(dict.fromkeys(["web", "news"], pipeline.read_text(path)))
+    message = refusal(state_after(mixture(1), 1), renamed)
+    assert "had source 'web', source 'code'; it now has source 'web', source 'news'" in message
 
 
 def test_files_that_changed_places_or_content_are_named(tmp_path):
