@@ -31,7 +31,8 @@ class Combining(Stage):
         for kinds in known:
             if kinds != known[0]:
                 raise ValueError(
-                    f"{self.name}: the columns differ, {known[0]} and {kinds}; see select() and rename()"
+                    f"{self.name}: the columns differ, {known[0]} and {kinds}; make them agree with"
+                    " select() or rename()"
                 )
             self.check_columns(kinds)
 
