@@ -39,6 +39,30 @@ def with_remainder(name, divisor, example):
     return {**example, name: example["x"] % divisor}
 
 
+def unmasked(column, name, output):
+    """Undoes `mask_tokens`, and keeps a sum of the masked ids under `name`."""
+    ids, labels = output[column], output["labels"]
+    kept = {key: value for key, value in output.items() if not key.startswith("labels")}
+    return {**kept, column: np.where(labels == -100, ids, labels), name: _checksum(ids, output)}
+
+
+def uncorrupted(column, name, sentinels, example):
+    """Undoes `corrupt_spans`, and keeps a sum of the inputs under `name`."""
+    inputs, targets = (example.pop(side)[:-1].tolist() for side in ("inputs", "targets"))
+    spans = {}
+    for token in targets:
+        if token in sentinels:
+            spans[token] = span = []
+        else:
+            span.append(token)
+    ids = np.array([each for token in inputs for each in spans.get(token, [token])], np.int32)
+    return {**example, column: ids, name: _checksum(inputs, example)}
+
+
+def _checksum(ids, output):
+    return np.full(np.shape(output["x"]), int(np.dot(ids, np.arange(1, len(ids) + 1))))[()]
+
+
 def lucky(output, rng):
     return rng.random() < 0.7
 

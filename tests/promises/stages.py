@@ -806,6 +806,61 @@ class Unbatch(Stage):
         _require_outputs(flat(after), flat(before), recipe.facts)
 
 
+# Objectives. A function undoes each, so that later oracles still know the tokens. It keeps a sum of
+# the noisy ids in a column, by which the checks of threads and resuming see the draws.
+
+
+class MaskTokens(Stage):
+    seed: int = 0
+
+    @classmethod
+    def draw(cls, rng):
+        return cls(_seed(rng))
+
+    def fits(self, facts):
+        return facts.tokenized and facts.level != "batches"
+
+    def apply(self, dataset, recipe, work):
+        column, options = recipe.facts.column, {"mlm_probability": 0.5, "mask_id": 3}
+        masked = dataset.mask_tokens(word_tokenizer(), column, seed=self.seed, **options)
+        return masked.map(partial(functions.unmasked, column, recipe.new_column("draw")))
+
+
+class CorruptSpans(Stage):
+    seed: int = 0
+
+    @classmethod
+    def draw(cls, rng):
+        return cls(_seed(rng))
+
+    def fits(self, facts):
+        return facts.tokenized and facts.level == "examples"
+
+    def apply(self, dataset, recipe, work):
+        column, sentinels = recipe.facts.column, (9, 8, 7, 6, 5)
+        options = {"noise_density": 0.5, "mean_noise_span_length": 1.5, "sentinel_ids": sentinels}
+        noisy = dataset.corrupt_spans(word_tokenizer(), column, seed=self.seed, **options)
+        return noisy.map(
+            partial(functions.uncorrupted, column, recipe.new_column("draw"), sentinels)
+        )
+
+
+class Repack(Stage):
+    """A function of packed rows, and then `pack` again."""
+
+    weight = 6
+
+    def fits(self, facts):
+        return facts.level == "rows" and not facts.padded
+
+    def apply(self, dataset, recipe, work):
+        rows = dataset.map(functions.unchanged)
+        return rows.pack({recipe.facts.column: 20}, strategy="ordered")
+
+    def check(self, before, after, recipe, work):
+        _require_outputs(flat(after), flat(before), recipe.facts)
+
+
 # Stages in the order of a training recipe, each with the chance that it is there.
 _USUAL = [
     (SeededFilter, 0.2),
@@ -816,7 +871,10 @@ _USUAL = [
     (Cut, 0.25),
     (Repeat, 0.3),
     (Mix, 0.15),
+    (CorruptSpans, 0.1),
     (Pack, 0.6),
+    (MaskTokens, 0.1),
+    (Repack, 0.15),
     (Bucket, 0.4),
     (Batch, 0.4),
     (Repeat, 0.5),
