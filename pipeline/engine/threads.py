@@ -158,8 +158,12 @@ class Workers:
         items: Generator[T, None, None],
         label: str,
         share: Callable[[T], float],
+        is_quick: Callable[[T], bool] = lambda item: False,
     ) -> Iterator[U]:
-        """As `map`, but a thread draws the items, until their shares of a buffer add up to 1."""
+        """As `map`, but a thread draws the items, until their shares of a buffer add up to 1.
+
+        That thread handles a quick item itself, since waking another would take longer.
+        """
         if self.size == 0:
             with closing(items):
                 results = (function(item) for item in items)
@@ -180,7 +184,7 @@ class Workers:
                 with closing(items), stopped_by(self.check):
                     for number, item in enumerate(items):
                         task, size = self._task(function, item, label), share(item)
-                        if number and self.size > 1:
+                        if number and self.size > 1 and not is_quick(item):
                             self._shared.submit(task)
                         else:
                             task.run()

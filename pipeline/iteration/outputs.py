@@ -5,6 +5,7 @@ from contextlib import closing
 from typing import NamedTuple
 
 from pipeline.columns.groups import members_of
+from pipeline.columns.scattered import is_deferred
 from pipeline.columns.table import Columns, Table
 from pipeline.engine.block import BLOCK_BYTES, START, Block, Position, split_blocks
 from pipeline.engine.stage import Request, Stage
@@ -50,7 +51,17 @@ def gathered_blocks(
             table = table.with_members(members_of(table, stage.facts.level != "examples"))
         return block._replace(table=table)
 
-    return request.workers.map_ahead(gather, planned(), "gather", share)
+    return request.workers.map_ahead(gather, planned(), "gather", share, _has_nothing_to_copy)
+
+
+def _has_nothing_to_copy(block: Block) -> bool:
+    """True of an empty block, and of batches that a function made, which are held as objects."""
+    table = block.table
+    return not len(table) or (
+        isinstance(table, Columns)
+        and all(kind == "object" for kind in table.kinds.values())
+        and not any(is_deferred(table.lazy(name)) for name in table.kinds)
+    )
 
 
 def handed_over(table: Table) -> Columns:
