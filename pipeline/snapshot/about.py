@@ -15,7 +15,7 @@ from pipeline.tokenizers.base import Tokenizer
 
 
 def about_recipe(recipe: Recipe, run: str) -> dict[str, Any]:
-    parts = recipe.parts
+    parts, layout = recipe.parts, recipe.stage.facts.layout
     sources = [stage.manifest.about for stage in parts.stages if isinstance(stage, Stored)]
     tokenizers = [each for about in sources for each in about.get("tokenizers", ())]
     tokenizers += map(_described, parts.tokenizers)
@@ -25,6 +25,7 @@ def about_recipe(recipe: Recipe, run: str) -> dict[str, Any]:
         "name": recipe.name,
         "recipe": recipe.outline(),
         "stages": [stage.name for stage in recipe.stage.lineage()],
+        "padded": layout.padded_batches or layout.has_fillers,
         "inputs": [file.path for file in parts.files[:MOST_LISTED_INPUTS]],
         "tokenizers": list({repr(each): each for each in tokenizers}.values()),
     }

@@ -71,7 +71,8 @@ class Stored(Source):
         return {name: "object" if kind == "arrays" else kind for name, kind in kinds.items()}
 
     def describe(self) -> Facts:
-        layout = Layout(packed="pack" in self.manifest.about["stages"])
+        about = self.manifest.about
+        layout = Layout(packed="pack" in about["stages"], padded_batches=about.get("padded", False))
         return super().describe()._replace(level=self.level, layout=layout, stored=True)
 
     def spec(self) -> dict[str, Spec]:

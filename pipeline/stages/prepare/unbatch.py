@@ -20,6 +20,7 @@ from pipeline.engine.facts import Facts, Layout
 from pipeline.engine.stage import Request, Stage, Storing, Transform
 
 _Batch = Mapping[str, Any]
+_MARKS = (SEGMENT_IDS, SEGMENT_POS)
 
 
 class _Unclear(Exception):
@@ -109,7 +110,11 @@ class Unbatch(Transform):
             return np.max(marked, axis=0)
         height = _height(batch)
         is_full = members is not None and len(members) == height and not layout.packed
-        if is_full or not (layout.padded_batches or layout.has_fillers):
+        # Snapshots of release 0.3.0 do not say if they are padded. Their padded batches have a mask
+        # unless they hold only sequences, and then a row without tokens has nothing to lose.
+        is_read = not self._batch_stages[-1].inputs
+        unknown = is_read and all(n.endswith(_MARKS) or n + SEGMENT_IDS in batch for n in batch)
+        if is_full or not (layout.padded_batches or layout.has_fillers or unknown):
             return np.ones(height, np.int64)
         if not marks:
             raise _Unclear(
@@ -125,7 +130,7 @@ class Unbatch(Transform):
         is_real, packed = held > 0, self.facts.level == "rows"
         arrays = {name: _by_row(name, batch[name], len(held))[is_real] for name in batch}
         stems = [name for name in arrays if name + SEGMENT_IDS in arrays]
-        marks = {stem + suffix for stem in stems for suffix in (SEGMENT_IDS, SEGMENT_POS)}
+        marks = {stem + suffix for stem in stems for suffix in _MARKS}
         if packed:
             return self._packed_rows(arrays, {*stems, *marks})
         cuts = {}

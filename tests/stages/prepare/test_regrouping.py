@@ -147,6 +147,13 @@ def test_the_padding_of_shard_never_comes_out(columns):
         assert plain(each for rank in ranks for each in rank) == plain(examples)
 
 
+def test_a_snapshot_opened_without_its_recipe_knows_that_it_is_padded(tmp_path):
+    batches = EXAMPLES.select("ids").take(4).skip(2).batch(3, pad_remainder=True)
+    scored = batches.map(lambda b: {**b, "n": b["ids"].sum(axis=1)})
+    scored.snapshot(tmp_path).build(progress=False)
+    assert numbers(pipeline.read_snapshot(tmp_path).unbatch()) == [7, 1]
+
+
 @pytest.mark.parametrize("max_segments", [None, 2])
 def test_batches_of_packed_rows_give_those_rows(max_segments):
     rows = EXAMPLES.select("ids", "n").pack({"ids": 3}, max_segments=max_segments)
