@@ -17,8 +17,8 @@ from pipeline.sources.files.finding import Files, PathLike, Patterns
 from pipeline.sources.files.streams import MAX_RECORD_BYTES
 
 if TYPE_CHECKING:
-    from pipeline.sources.partitions import Partitions
     from pipeline.sources.tables.head import TableOptions
+    from pipeline.stages.rowwise.partitions import Partitions
 
 Names = Sequence[str] | str | None
 Dtypes = Mapping[str, Any] | None
@@ -279,7 +279,7 @@ def _read_table(
 
 
 def _partitions(files: Files, columns: Names = None, dtypes: Dtypes = None) -> "Partitions":
-    from pipeline.sources.partitions import Partitions
+    from pipeline.stages.rowwise.partitions import Partitions
 
     return Partitions(files, _names(columns), dtypes)
 

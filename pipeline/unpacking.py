@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.columns import Ragged
-from pipeline.columns.gather import EXAMPLE_MASK, SEGMENT_IDS, SEGMENT_POS
+from pipeline.columns.layout.gather import EXAMPLE_MASK, SEGMENT_IDS, SEGMENT_POS
 from pipeline.columns.spans import offsets_of
 from pipeline.engine.checks import by_column
 

@@ -11,7 +11,7 @@ from pipeline.cli.files import add_file_arguments, comma_separated
 from pipeline.cli.reading.choosing import Chosen, chosen_examples
 from pipeline.cli.terminal import note
 from pipeline.cli.tokenizer import NamedTokenizer, load_tokenizer
-from pipeline.columns.losses import IDS, IGNORED, LABELS, LOSS_MASKS, LOSS_WEIGHTS
+from pipeline.columns.layout.losses import IDS, IGNORED, LABELS, LOSS_MASKS, LOSS_WEIGHTS
 from pipeline.dataset import Dataset
 from pipeline.stages.chat.records import ALPACA
 

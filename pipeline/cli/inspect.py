@@ -14,7 +14,7 @@ from pipeline.cli.files import file_arguments, positive
 from pipeline.cli.inputs import Tokenized, add_input_arguments, tokenized_input, tokenizer_arguments
 from pipeline.cli.lengths import add_length_argument, round_length, row_lengths
 from pipeline.cli.terminal import listed, print_fields, printable
-from pipeline.columns.gather import SEGMENT_IDS
+from pipeline.columns.layout.gather import SEGMENT_IDS
 from pipeline.errors import DataError
 
 Lengths = dict[str, np.ndarray]

@@ -18,8 +18,8 @@ from pipeline.cli.inputs import Tokenized, add_input_arguments, tokenized_input
 from pipeline.cli.lengths import add_length_argument, round_length, row_lengths
 from pipeline.cli.show import Preview
 from pipeline.cli.terminal import Progress, listed, note, print_fields
-from pipeline.columns.gather import SEGMENT_IDS
-from pipeline.columns.losses import IGNORED, LABELS
+from pipeline.columns.layout.gather import SEGMENT_IDS
+from pipeline.columns.layout.losses import IGNORED, LABELS
 from pipeline.dataset import Dataset
 from pipeline.stages.shape.overlong import OVERLONG
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from pipeline.cli.inputs import Tokenized
 from pipeline.cli.terminal import has_colour, has_unicode, printable
-from pipeline.columns.gather import SEGMENT_IDS
+from pipeline.columns.layout.gather import SEGMENT_IDS
 
 Arrays = Mapping[str, np.ndarray]
 

@@ -112,6 +112,32 @@ def split_blocks(
         yield block.tail(done) if done else block
 
 
+class HeldError:
+    """Lets a generator deliver the rows that it holds before the error that followed them.
+
+    with HeldError() as error:
+        ...  # Collect rows, and yield some of them.
+    yield the_rest
+    error.release()
+    """
+
+    _error: Exception | None = None
+
+    def __enter__(self) -> HeldError:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        self._error = error if isinstance(error, Exception) else None
+        return self._error is not None
+
+    def release(self) -> None:
+        try:
+            if self._error is not None:
+                raise self._error
+        finally:
+            self._error = None  # Its traceback refers to this object, and to the blocks.
+
+
 def merge_blocks(blocks: Iterable[Block], min_bytes: int) -> Iterator[Block]:
     """Joins small blocks, for a stage whose every call has a price."""
     held: list[Block] = []
@@ -124,14 +150,12 @@ def merge_blocks(blocks: Iterable[Block], min_bytes: int) -> Iterator[Block]:
             counts = add_counts(*(part.counts for part in parts))
             yield Block(table, parts[0].start, parts[-1].end, counts, parts[-1].ends_pass)
 
-    try:
+    with HeldError() as error:
         for block in blocks:
             held.append(block)
             size += int(block.table.row_bytes().sum()) + 32 * len(block.table)
             if size >= min_bytes or block.ends_pass:
                 size = 0
                 yield from merged()
-    except Exception:
-        yield from merged()  # The rows before an error come out before it.
-        raise
     yield from merged()
+    error.release()

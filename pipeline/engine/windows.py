@@ -42,7 +42,7 @@ class WindowReader:
         self._cursor.close()
 
     def more(self) -> bool:
-        """Whether anything is left, if only a count or the end of a pass."""
+        """Whether anything is left to read, even if it is only a count or the end of a pass."""
         return bool(self._held) or self._pull()
 
     def _pull(self) -> bool:
@@ -92,7 +92,7 @@ class WindowReader:
         return next((sizes for _, sizes in self._held if len(sizes)), np.zeros(0, np.int64))
 
     def in_first_block(self, max_rows: int, max_bytes: int) -> int:
-        """How many rows the limits allow of that block. Taking them brings no other's counts."""
+        """How many rows of the first block the limits allow, without reaching into the next."""
         return int(np.searchsorted(self._first_sizes[:max_rows].cumsum(), max_bytes, "right"))
 
     def peek(self, rows: int) -> Table:
@@ -129,14 +129,14 @@ class WindowReader:
         """Moves up to the next row, and returns the counts on the way."""
         self.fill(1)
         block = self.take(0)
-        if self._held:  # The same place, but with the next block's landmark.
+        if self._held:  # This is the same place, but it has the next block's landmark.
             self.position = self._held[0][0].start
         return block._replace(end=self.position)
 
     def read_groups(self, size: int) -> Block:
         """Whole groups of `size` rows, or the short one that is left at the end."""
         held = self.fill(size)
-        # Groups within one block need no joining, so one that spans two large ones comes alone.
+        # Groups within a block need no joining, so a group that spans two blocks is read alone.
         rows = held if self._bytes <= BLOCK_BYTES else len(self._first_sizes)
         return self.take(min(held, max(1, rows // size) * size))
 

@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.columns.groups import members_of
-from pipeline.columns.members import spans, starts_and_stops
+from pipeline.columns.layout.groups import members_of
+from pipeline.columns.layout.members import spans, starts_and_stops
 from pipeline.columns.table import KEY_COLUMNS, SPAN, Table
 from pipeline.engine.block import START, Position, Steps
 from pipeline.engine.facts import Facts

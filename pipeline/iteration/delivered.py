@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.columns.members import BEGUN, TOKENS
+from pipeline.columns.layout.members import BEGUN, TOKENS
 from pipeline.columns.table import SOURCE
 from pipeline.engine.block import NO_COUNTS, Counts
 from pipeline.engine.stage import Stage

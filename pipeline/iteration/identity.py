@@ -9,10 +9,10 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from pipeline.engine.samples import Sample, Sampled, digest_of_parts, digest_of_rows
 from pipeline.engine.stage import Stage, Storing, slice_of
 from pipeline.engine.threads import Workers
 from pipeline.sources.files.finding import File, Files, is_url
+from pipeline.sources.samples import Sample, Sampled, digest_of_parts, digest_of_rows
 from pipeline.stages.order.mix import Mix
 
 Entry = tuple[str, str, dict[str, str]]  # Where a stage stands, its name, and its parameters.

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipeline.columns.groups import members_of
+from pipeline.columns.layout.groups import members_of
 from pipeline.columns.table import EMPTY
 from pipeline.engine.block import START, Block, Counts, Position, add_counts
 from pipeline.engine.checks import whole
@@ -53,7 +53,7 @@ class _Current(NamedTuple):
         return None if self.first_step is None else self.first_step + self.delivered
 
     def records(self, start: int, stop: int) -> np.ndarray:
-        """Those of the examples in a range of the block's rows; see `columns/members.py`."""
+        """Those of the examples in a range of the block's rows; see `columns/layout/members.py`."""
         return members_of(self.block.table)[start:stop].values
 
     def all_counts(self, run: Run) -> Counts:

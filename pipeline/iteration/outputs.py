@@ -4,7 +4,7 @@ from collections.abc import Generator, Iterator
 from contextlib import closing
 from typing import NamedTuple
 
-from pipeline.columns.groups import members_of
+from pipeline.columns.layout.groups import members_of
 from pipeline.columns.scattered import is_deferred
 from pipeline.columns.table import Columns, Table
 from pipeline.engine.block import BLOCK_BYTES, START, Block, Position, split_blocks

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from pipeline.columns import Ragged
-from pipeline.columns.gather import Placement
-from pipeline.columns.groups import Batches, Packed, members_of
+from pipeline.columns.layout.gather import Placement
+from pipeline.columns.layout.groups import Batches, Packed, members_of
 from pipeline.columns.spans import offsets_of, span_indices
 from pipeline.columns.table import Columns, Table
 from pipeline.columns.values import Spec, as_sequences, object_column

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pipeline.columns import Bytes, Ragged
-from pipeline.columns.gather import Placement
+from pipeline.columns.layout.gather import Placement
 from pipeline.columns.spans import copy_spans, offsets_of
 from pipeline.columns.values import object_column
 from pipeline.engine.checks import one_of, whole

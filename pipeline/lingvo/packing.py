@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.columns.groups import Packed
+from pipeline.columns.layout.groups import Packed
 from pipeline.columns.spans import offsets_of, span_indices
 from pipeline.columns.table import EMPTY, Columns, Table
 from pipeline.engine.block import START, Step, Steps, add_counts

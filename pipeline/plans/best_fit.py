@@ -7,7 +7,7 @@ from pipeline.columns.spans import offsets_of
 
 def best_fit_decreasing(lengths: np.ndarray, width: int) -> np.ndarray:
     """The row of each example. Ties go to the earlier example and the lower row."""
-    # A row that takes an example is then the fullest with room still, so it goes on taking those
+    # A row that takes an example stays the fullest that has room, so it goes on taking examples
     # of the same length. That places all the examples of one length in one step.
     order = np.argsort(-lengths, kind="stable")
     values, counts = (each[::-1] for each in np.unique(lengths, return_counts=True))

@@ -65,7 +65,7 @@ def _fill_in_waves(lengths: np.ndarray, widths: np.ndarray) -> np.ndarray:
         for column, limit in enumerate(limits):
             totals[column] -= len(seeds) * limit - room[column]
         rows += len(seeds)
-        # With more columns, a bold wave can use up what the rest needs to keep them level.
+        # With several columns, a large wave can use up the examples that balance later rows.
         easy = len(limits) == 1 and room[0] / len(seeds) < 0.001 * limits[0]
         share = _BOLD_SHARE if easy else _WAVE_SHARE
 
@@ -93,7 +93,7 @@ def _first_fit_if_better(lengths: np.ndarray, widths: np.ndarray, row_of: np.nda
     load = (np.array([column.sum() for column in lengths.T]) / widths).max()
     for longest_first in (False, True):
         rows = row_of.max() + 1
-        # This near the fewest possible, slices that each end in a part-empty row gain little.
+        # The plan is nearly optimal, and first fit would waste part of a row in each slice.
         if rows < load + 2 * slices - 1:
             break
         ranked = _longest_first(lengths.T, widths)

@@ -38,7 +38,7 @@ def spread_first_fit(
         for need, chosen in zip(needs[start:stop], rows[start:stop], strict=True):
             np.subtract(reachable, need[:, None], out=left)
             left &= guards
-            left.argmax(axis=1, out=chosen)  # An empty row is in reach, so both bits are set.
+            left.argmax(axis=1, out=chosen)  # There is always an empty row, which fits.
             flat_room[firsts + chosen] -= need
         opened = max(opened, int(rows[start:stop].max()) + 1)
     return rows.reshape(-1)[places]

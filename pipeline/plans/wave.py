@@ -15,7 +15,7 @@ _MAX_TRADES = 64
 _NEGLIGIBLE = 2e-4
 # How many bits a column's gap loses, for each unit of its load below the fullest column's.
 _DISCOUNT = 80
-# The places in its hand, counted round and round, that a row thinks of giving up in each turn.
+# A row's hand is the examples that it holds. In each turn it may trade those at these places.
 _TURNS = np.arange(_MAX_TRADES * (_HELD - 1)).reshape(_MAX_TRADES, -1, 1)
 _CHOICES = np.arange(_HELD * _OFFERS, dtype=np.uint8)[:, None]
 
@@ -52,7 +52,7 @@ class Wave:
         self._shifts = [min(shift - min(shifts), self._hole.bit_length()) for shift in shifts]
         self._negligible = _NEGLIGIBLE * (widths[fullest] >> self._shifts[fullest]) * len(seeds)
 
-        # Half as many examples again as an average row takes leave few hands short.
+        # Offering 1.5 times what an average row takes is enough to fill nearly every row.
         depth = min(len(pool) // len(seeds), int(1.5 * len(pool) / loads[fullest]))
         self._deal(widths, seeds, pool, depth)
         self._trade_while_it_pays(depth)

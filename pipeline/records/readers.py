@@ -12,7 +12,7 @@ from pipeline.sources.bad_records import skips_bad
 from pipeline.sources.base import Source
 from pipeline.sources.files.finding import Files, PathLike, Patterns
 from pipeline.sources.files.streams import MAX_RECORD_BYTES
-from pipeline.sources.partitions import Partitions
+from pipeline.stages.rowwise.partitions import Partitions
 
 
 @printed_as_called

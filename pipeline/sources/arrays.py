@@ -14,9 +14,9 @@ from pipeline.columns.table import PLACE, Columns, make_keys
 from pipeline.columns.values import Column, bytes_per_row, kind_of, spec_of
 from pipeline.engine.block import BLOCK_BYTES
 from pipeline.engine.facts import Kinds
-from pipeline.engine.samples import Sample, Sampled, digest_of_parts, digest_of_rows
 from pipeline.engine.threads import Workers
 from pipeline.sources.base import Piece, SeekableSource, chunk_size
+from pipeline.sources.samples import Sample, Sampled, digest_of_parts, digest_of_rows
 
 _SAMPLED_CHUNKS = 4096  # That is all of an input up to some hundred thousand rows.
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from pipeline.columns.hashing import permutation, scramble
 from pipeline.columns.table import SALT, Columns
-from pipeline.engine.block import BLOCK_BYTES, NO_COUNTS, Counts, Step, Steps, add_counts
+from pipeline.engine.block import BLOCK_BYTES, NO_COUNTS, Counts, HeldError, Step, Steps, add_counts
 from pipeline.engine.facts import Facts, Kinds
 from pipeline.engine.fields import SETTING
 from pipeline.engine.needs import had_misfits, without_misfits
@@ -220,7 +220,7 @@ def _joined(parsers: Iterator[tuple[Parser, Any]]) -> Iterator[tuple[Parser, Any
     """Makes blocks of neighbouring pieces. Each parser comes with the state after it."""
     held: Joinable | None = None
     state = None
-    try:
+    with HeldError() as error:
         for parser, after in parsers:
             if held and held.take_over(parser):
                 parser = held
@@ -230,9 +230,6 @@ def _joined(parsers: Iterator[tuple[Parser, Any]]) -> Iterator[tuple[Parser, Any
             state = after
             if not held:
                 yield parser, state
-    except Exception:
-        if held:
-            yield held, state  # The rows before an error come out before it.
-        raise
     if held:
         yield held, state
+    error.release()

@@ -13,14 +13,14 @@ from pipeline.columns import Ragged
 from pipeline.columns.conversion import REUSABLE, as_column, detached
 from pipeline.columns.table import EMPTY, PLACE, Columns, make_keys
 from pipeline.columns.values import Column, kind_of, object_column, spec_of
-from pipeline.engine.block import BLOCK_BYTES
+from pipeline.engine.block import BLOCK_BYTES, HeldError
 from pipeline.engine.facts import Facts
-from pipeline.engine.samples import Sample, Sampled, digest_of_values
 from pipeline.engine.stage import Request, Stage
 from pipeline.engine.threads import Workers
 from pipeline.errors import DataError
 from pipeline.sources.bad_records import shown
 from pipeline.sources.base import Parser, Piece, SequentialSource
+from pipeline.sources.samples import Sample, Sampled, digest_of_values
 
 _PIECE_ROWS = 256  # Few enough that a slow generator's first example comes soon.
 
@@ -86,7 +86,7 @@ class FromIterable(SequentialSource, Sampled):
         size = sum(getattr(value, "nbytes", 0) for value in first[0].values())
         size += sum(len(value) for value in first[0].values() if isinstance(value, str | bytes))
         count, rows = max(1, min(_PIECE_ROWS, 4 * BLOCK_BYTES // max(size, 1))), []
-        try:
+        with HeldError() as error:
             for index, example in enumerate(chain(first, examples)):
                 row = dict(example if type(example) is dict else self._checked(example, index))
                 if row.keys() != names:
@@ -98,10 +98,9 @@ class FromIterable(SequentialSource, Sampled):
                 if len(rows) == count:
                     full, rows = rows, []
                     yield full
-        except Exception:
-            yield from filter(None, [rows])
-            raise
-        yield from filter(None, [rows])
+        if rows:
+            yield rows
+        error.release()
 
     def _checked(self, example: Any, index: int) -> dict[str, Any]:
         if not isinstance(example, Mapping):

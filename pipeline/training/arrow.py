@@ -11,7 +11,7 @@ import numpy as np
 
 from pipeline.columns import Bytes, Ragged, Text
 from pipeline.columns.conversion import as_column
-from pipeline.columns.losses import IDS, IGNORED, LABELS, LOSS_WEIGHTS
+from pipeline.columns.layout.losses import IDS, IGNORED, LABELS, LOSS_WEIGHTS
 from pipeline.columns.values import Column, as_sequences
 from pipeline.errors import DataError
 from pipeline.training.converters import on_or_off

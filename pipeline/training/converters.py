@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipeline.columns.gather import EXAMPLE_MASK, SEGMENT_IDS, SEGMENT_POS
-from pipeline.columns.losses import IGNORED, LABELS, LOSS_MASKS, LOSS_WEIGHTS
+from pipeline.columns.layout.gather import EXAMPLE_MASK, SEGMENT_IDS, SEGMENT_POS
+from pipeline.columns.layout.losses import IGNORED, LABELS, LOSS_MASKS, LOSS_WEIGHTS
 from pipeline.engine.checks import optional_whole, whole
 
 Batch = Mapping[str, Any]

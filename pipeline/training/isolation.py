@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from pipeline.columns.gather import SEGMENT_IDS, SEGMENT_POS
-from pipeline.columns.losses import IGNORED, LABELS
+from pipeline.columns.layout.gather import SEGMENT_IDS, SEGMENT_POS
+from pipeline.columns.layout.losses import IGNORED, LABELS
 from pipeline.training.converters import ATTENTION_MASK, huggingface_inputs
 
 _LENGTH = 6  # Of each of the two examples in the probe.

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from pipeline.columns.gather import EXAMPLE_MASK, SEGMENT_IDS, SEGMENT_POS
-from pipeline.columns.losses import IGNORED, LABELS
+from pipeline.columns.layout.gather import EXAMPLE_MASK, SEGMENT_IDS, SEGMENT_POS
+from pipeline.columns.layout.losses import IGNORED, LABELS
 from pipeline.training.converters import ATTENTION_MASK
 
 

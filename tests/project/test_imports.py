@@ -30,6 +30,23 @@ def test_there_are_no_import_cycles():
     assert set(graphlib.TopologicalSorter(graph).static_order()) == graph.keys()
 
 
+def test_imports_follow_the_table_of_folders():
+    flow = ["errors", "columns", "plans", "engine", "tokenizers", "sources", "stages", "snapshot"]
+    flow += ["planner", "iteration", "training", "the interface", "lingvo", "cli", "__main__"]
+
+    def layer(module):
+        folder = f"{module}.__main__".split(".")[1]
+        return flow.index(folder if folder in flow else "the interface")
+
+    against = [
+        (module, name)
+        for module, names in imports_by_module().items()
+        for name in names - {"pipeline"}
+        if layer(name) > layer(module) and ".rowwise.processes" not in module
+    ]
+    assert against == []
+
+
 def test_tokenizers_stand_on_the_column_types_and_the_thread_pool_alone():
     allowed = ("pipeline.tokenizers", "pipeline.columns", "pipeline.errors", "pipeline.engine.pool")
     for module, names in imports_by_module().items():

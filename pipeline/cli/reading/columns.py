@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.columns.losses import LABELS, LOSS_MASKS
+from pipeline.columns.layout.losses import LABELS, LOSS_MASKS
 from pipeline.sources.bad_records import shown
 from pipeline.stages.chat.messages import decoded
 from pipeline.stages.chat.records import chat_columns

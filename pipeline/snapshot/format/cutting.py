@@ -10,7 +10,7 @@ import numpy as np
 
 from pipeline.columns.spans import offsets_of
 from pipeline.columns.table import CHUNK, Columns, Table, join_tables
-from pipeline.engine.block import BLOCK_BYTES, Block, Counts, add_counts, split_blocks
+from pipeline.engine.block import BLOCK_BYTES, Block, Counts, HeldError, add_counts, split_blocks
 from pipeline.engine.stage import Request, Stage
 from pipeline.engine.threads import Workers
 
@@ -122,14 +122,11 @@ def jobs_of(
     starts = [] if apart else [each.start for each in parts if each]
     for chunks in readings:
         cutter = _Cutter(np.array(starts, np.int64))
-        try:
-            with closing(stage.open(Request(workers, chunks=chunks))) as blocks:
-                for block in _gathered(stage, split_blocks(blocks, _JOB_BYTES), workers):
-                    yield from cutter.add(block)
-        except Exception:
-            yield cutter.finish()  # The rows before an error come out before it.
-            raise
+        with HeldError() as error, closing(stage.open(Request(workers, chunks=chunks))) as blocks:
+            for block in _gathered(stage, split_blocks(blocks, _JOB_BYTES), workers):
+                yield from cutter.add(block)
         yield cutter.finish()
+        error.release()
 
 
 def _gathered(stage: Stage, blocks: Iterable[Block], workers: Workers) -> Iterable[Block]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.columns import Ragged
-from pipeline.columns.losses import IDS, LOSS_WEIGHTS
+from pipeline.columns.layout.losses import IDS, LOSS_WEIGHTS
 from pipeline.columns.spans import copy_spans, offsets_of
 from pipeline.columns.table import Columns
 from pipeline.columns.values import as_sequences

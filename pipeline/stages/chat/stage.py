@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from pipeline.columns.losses import IDS
+from pipeline.columns.layout.losses import IDS
 from pipeline.columns.table import Columns
 from pipeline.engine.block import Block, Counts, Cursor, split_blocks
 from pipeline.engine.checks import need_columns

@@ -9,9 +9,9 @@ from typing import ClassVar
 import numpy as np
 
 from pipeline.columns import Ragged
-from pipeline.columns.gather import SEGMENT_IDS, SEGMENT_POS
 from pipeline.columns.hashing import scramble
-from pipeline.columns.segments import Segments
+from pipeline.columns.layout.gather import SEGMENT_IDS, SEGMENT_POS
+from pipeline.columns.layout.segments import Segments
 from pipeline.columns.table import Columns
 from pipeline.columns.values import Column, as_sequences
 from pipeline.engine.block import NO_COUNTS, Block, Counts, Cursor, merge_blocks, split_blocks

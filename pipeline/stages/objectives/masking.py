@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from pipeline.columns import Ragged
-from pipeline.columns.gather import SEGMENT_IDS, SEGMENT_POS
 from pipeline.columns.hashing import scramble, token_keys, uniform
-from pipeline.columns.losses import IGNORED, LABELS
-from pipeline.columns.segments import Segments
+from pipeline.columns.layout.gather import SEGMENT_IDS, SEGMENT_POS
+from pipeline.columns.layout.losses import IGNORED, LABELS
+from pipeline.columns.layout.segments import Segments
 from pipeline.columns.spans import copy_spans
 from pipeline.columns.values import Column, as_sequences
 from pipeline.engine.facts import Facts

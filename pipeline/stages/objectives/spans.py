@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from pipeline.columns import Ragged
-from pipeline.columns.gather import SEGMENT_IDS, SEGMENT_POS
 from pipeline.columns.hashing import scramble, token_keys
-from pipeline.columns.segments import Segments
+from pipeline.columns.layout.gather import SEGMENT_IDS, SEGMENT_POS
+from pipeline.columns.layout.segments import Segments
 from pipeline.columns.spans import copy_spans, offsets_of, span_indices
 from pipeline.columns.values import Column
 from pipeline.stages.objectives.base import Blame, Objective

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.columns.groups import in_another_pass
 from pipeline.columns.hashing import scramble
+from pipeline.columns.layout.groups import in_another_pass
 from pipeline.engine.block import Steps
-from pipeline.engine.counting import Numbering
 from pipeline.engine.facts import Facts
 from pipeline.engine.stage import Request, Transform
 from pipeline.errors import DataError
+from pipeline.stages.order.counting import Numbering
 from pipeline.stages.order.cut import with_first_filters
 
 _ROUNDS = 6

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.columns.groups import with_examples
+from pipeline.columns.layout.groups import with_examples
 from pipeline.columns.table import SOURCE, Columns, Table
-from pipeline.engine.dtypes import DtypeChange, with_settled_dtype
 from pipeline.engine.facts import Kinds
 from pipeline.engine.stage import Stage
 from pipeline.stages.order.mix_rows import common_dtypes
+from pipeline.stages.rowwise.dtypes import DtypeChange, with_settled_dtype
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipeline.columns.members import starts_and_stops
+from pipeline.columns.layout.members import starts_and_stops
 from pipeline.columns.table import SPAN, Columns, Table
 from pipeline.engine.block import NO_COUNTS, START, Counts, Position, Step, Steps
 from pipeline.engine.facts import Facts

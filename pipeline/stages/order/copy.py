@@ -15,8 +15,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from pipeline.columns.groups import in_another_pass, with_examples
 from pipeline.columns.hashing import permutation
+from pipeline.columns.layout.groups import in_another_pass, with_examples
 from pipeline.columns.scattered import Scattered, is_deferred
 from pipeline.columns.table import EMPTY, Columns, Table, join_tables
 from pipeline.columns.values import collected

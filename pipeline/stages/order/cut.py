@@ -6,13 +6,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from pipeline.columns.groups import in_another_pass
+from pipeline.columns.layout.groups import in_another_pass
 from pipeline.columns.table import CHUNK, PLACE
 from pipeline.engine.block import START, Step, Steps, further
-from pipeline.engine.counting import ordered_chunks, same_rows
 from pipeline.engine.facts import Facts
 from pipeline.engine.fields import SETTING
 from pipeline.engine.stage import Request, Stage, Transform
+from pipeline.stages.order.counting import ordered_chunks, same_rows
 from pipeline.stages.order.repeat import nested_pass
 
 
@@ -32,7 +32,7 @@ class Cut(Transform):
 
     count: int
     takes: ClassVar[bool]  # Whether it keeps the rows before the cut.
-    # False for a run that began under order 1, where a seeded filter froze every draw.
+    # False for a run that began under 0.3.0, where a seeded filter made every pass draw alike.
     redraws: bool = field(default=True, metadata=SETTING, repr=False)
 
     def describe(self) -> Facts:
@@ -40,7 +40,7 @@ class Cut(Transform):
 
     @property
     def splits(self) -> bool:
-        """Whether it keeps the same rows in every pass. An endless input has no other side."""
+        """Whether it keeps the same rows in every pass. A cut of an endless input does not."""
         return not self.upstream.facts.endless
 
     def steps(self, request: Request, state: Any) -> Steps:
@@ -81,7 +81,7 @@ class Cut(Transform):
                     return
 
     def _by_key(self, request: Request, state: Any, chunks: range) -> Steps:
-        """Chunks come in any order, so a row's side is told by the key of the row at the cut."""
+        """Chunks come in any order, so each row's key is compared with the key at the cut."""
         position, seen, (chunk, place) = state or (START, 0, self._key_at_cut(request, chunks))
         chunks = chunks if request.chunks is None else request.chunks
         before, through = (len(range(chunks.start, chunk + i, chunks.step)) for i in (0, 1))

@@ -6,10 +6,10 @@ from typing import Any
 
 from pipeline.columns.values import object_column
 from pipeline.engine.block import Steps
-from pipeline.engine.counting import Numbering
 from pipeline.engine.facts import Facts, Kinds
 from pipeline.engine.fields import ADDED
 from pipeline.engine.stage import Request, Transform
+from pipeline.stages.order.counting import Numbering
 
 
 @dataclass(frozen=True, eq=False, repr=False)

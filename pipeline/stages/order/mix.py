@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.columns.groups import Groups
 from pipeline.columns.hashing import uniform
+from pipeline.columns.layout.groups import Groups
 from pipeline.columns.spans import offsets_of
 from pipeline.columns.table import Table, join_tables
 from pipeline.engine.block import BLOCK_BYTES, Counts, Step, Steps, add_counts
@@ -103,7 +103,7 @@ class Mix(Combining):
             for feed in feeds:
                 stack.enter_context(feed.reader)
             while progress and any(feed.more() for feed in feeds):
-                # Up to the horizon, every moment is known.
+                # Each source has read up to the horizon, so the order until then is known.
                 horizon = end = inf
                 for feed in feeds:
                     latest, last = feed.look_ahead()
@@ -138,7 +138,7 @@ class _Feed:
         self._wanted = 1 + int(step_rows * mix.weights[index] / max(mix.weights))
         self._repeats = source.facts.repeats
         self._mark = Marker(mix, index, mix.source_column)
-        self._error: Exception | None = None  # It waits until the rows before it have left.
+        self._error: Exception | None = None  # It is raised after the rows before it.
 
     def more(self) -> bool:
         try:
@@ -148,7 +148,7 @@ class _Feed:
             return True
 
     def look_ahead(self) -> tuple[float, bool]:
-        """Gives the next rows their moments. Returns the latest, and whether it is the last."""
+        """Gives the next rows their clock times. Returns the latest, and whether no row follows."""
         try:
             rows, last = self.reader.look_ahead(self._wanted, 4 * BLOCK_BYTES)
         except Exception as error:
@@ -167,7 +167,7 @@ class _Feed:
         return self._moments[-1] if rows else -inf, self._last
 
     def take_until(self, moment: float) -> tuple[Table, np.ndarray, Counts]:
-        """The rows that have left by then, their moments, and the counts that go with them."""
+        """The rows that are due by then, their clock times, and the counts that go with them."""
         rows = int(np.searchsorted(self._moments, moment, "right"))
         table = self._mark(self.table.take(slice(0, rows)), self._mix.facts.level)
         counts = dict(self.reader.consume(rows, table).counts)

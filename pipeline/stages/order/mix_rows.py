@@ -1,6 +1,6 @@
 """What `mix` does to its inputs' rows: counting their tokens, and marking where they are from.
 
-Packed rows and batches come as plans, or as arrays if a function or a snapshot has had them. In
+Packed rows and batches come as plans, or as arrays after a function or a snapshot. In
 arrays, the segment ids tell where the examples lie, so both forms give the same result.
 """
 
@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from pipeline.columns import Ragged
-from pipeline.columns.gather import EXAMPLE_MASK, SEGMENT_IDS
-from pipeline.columns.groups import Batches, Groups, Packed, members_of
-from pipeline.columns.members import tokens_of
+from pipeline.columns.layout.gather import EXAMPLE_MASK, SEGMENT_IDS
+from pipeline.columns.layout.groups import Batches, Groups, Packed, members_of
+from pipeline.columns.layout.members import tokens_of
 from pipeline.columns.spans import offsets_of
 from pipeline.columns.table import SOURCE, Columns, Table
 from pipeline.columns.values import object_column

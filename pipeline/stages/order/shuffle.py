@@ -43,10 +43,10 @@ class Shuffle(Transform):
                 count = 1
                 if not last:
                     count = self._windows_at_once(reader, rows)
-                    # A third stays behind, so that the last window is never a few chunks alone.
+                    # A third is left for the last window, so that it too mixes many chunks.
                     rows -= rows // 3
                 block, numbers = reader.take(count * rows), np.arange(count)
-                # Collecting the values now frees the blocks. Stored ones are smaller as they are.
+                # Copying the values now frees the blocks. A snapshot's are smaller left unread.
                 if not (request.sharded or self.facts.stored):
                     block = block._replace(table=block.table.settled())
                 seeds = np.full(count, seed, np.uint64)
@@ -56,7 +56,7 @@ class Shuffle(Transform):
                 yield Step(table, (block.end, window), block.counts, block.ends_pass)
 
     def _windows_at_once(self, reader: WindowReader, full: int) -> int:
-        """A step has a price, so small windows share one.
+        """Each step takes a fixed time, so several small windows go into one step.
 
         It stays under half of the smallest window that a later stage reads, that of `map_blocks`,
         which would otherwise take it for a whole window.

@@ -10,8 +10,8 @@ import numpy as np
 
 from pipeline.columns import Ragged
 from pipeline.columns.conversion import as_column
-from pipeline.columns.gather import EXAMPLE_MASK, SEGMENT_IDS, SEGMENT_POS
-from pipeline.columns.members import BEGUN
+from pipeline.columns.layout.gather import EXAMPLE_MASK, SEGMENT_IDS, SEGMENT_POS
+from pipeline.columns.layout.members import BEGUN
 from pipeline.columns.spans import offsets_of
 from pipeline.columns.table import EMPTY, SALT, Columns, salted
 from pipeline.columns.values import Column, object_column

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from pipeline.columns.gather import EXAMPLE_MASK, SEGMENT_IDS, SEGMENT_POS
-from pipeline.columns.groups import in_another_pass
+from pipeline.columns.layout.gather import EXAMPLE_MASK, SEGMENT_IDS, SEGMENT_POS
+from pipeline.columns.layout.groups import in_another_pass
 from pipeline.columns.table import Columns, Table
 from pipeline.engine.block import (
     NO_COUNTS,

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipeline.columns.groups import Batches
 from pipeline.columns.hashing import scramble
+from pipeline.columns.layout.groups import Batches
 from pipeline.columns.table import EMPTY, Columns
 from pipeline.engine.block import BLOCK_BYTES, Block, Steps, split_blocks, with_starts
 from pipeline.engine.facts import Facts

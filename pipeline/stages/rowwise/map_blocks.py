@@ -12,12 +12,12 @@ from pipeline.columns.misfits import MISFITS, renamed_misfits
 from pipeline.columns.table import Columns, salted
 from pipeline.columns.values import Column, object_column
 from pipeline.engine.block import BLOCK_BYTES, Block, Step, Steps
-from pipeline.engine.dtypes import DtypeChange, with_settled_dtype
 from pipeline.engine.facts import Facts
 from pipeline.engine.stage import Request
 from pipeline.engine.windows import WindowReader
 from pipeline.errors import DataError
 from pipeline.stages.rowwise.calling import Calling, with_note
+from pipeline.stages.rowwise.dtypes import DtypeChange, with_settled_dtype
 from pipeline.stages.rowwise.results import named_columns
 
 _MAP_BLOCK_ROWS = 4096  # With `BLOCK_BYTES`, it decides what a seeded `map_blocks` draws.

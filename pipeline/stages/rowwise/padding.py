@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.columns.gather import EXAMPLE_MASK, SEGMENT_IDS
+from pipeline.columns.layout.gather import EXAMPLE_MASK, SEGMENT_IDS
 from pipeline.engine.facts import Facts
 from pipeline.engine.stage import Stage
 

@@ -7,8 +7,12 @@ from pipeline.columns.conversion import REUSABLE, as_column, detached
 from pipeline.columns.misfits import MISFITS, passed_through, renamed_misfits
 from pipeline.columns.table import Columns
 from pipeline.columns.values import Column, object_column
-from pipeline.engine.dtypes import DtypeChange, batches_with_settled_dtype, with_settled_dtype
 from pipeline.engine.stage import Stage
+from pipeline.stages.rowwise.dtypes import (
+    DtypeChange,
+    batches_with_settled_dtype,
+    with_settled_dtype,
+)
 
 Row = dict[str, Any]
 Function = Callable[[Row], Any]

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pipeline.columns import Text
-from pipeline.columns.gather import SEGMENT_IDS, SEGMENT_POS
 from pipeline.columns.hashing import scramble
 from pipeline.columns.joining import interleaved
+from pipeline.columns.layout.gather import SEGMENT_IDS, SEGMENT_POS
 from pipeline.columns.table import Columns
 from pipeline.columns.values import Column
 from pipeline.engine.block import BLOCK_BYTES, Block, Counts, Cursor, merge_blocks, split_blocks

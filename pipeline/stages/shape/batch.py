@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.columns.groups import Batches, Packed
+from pipeline.columns.layout.groups import Batches, Packed
 from pipeline.columns.table import EMPTY, Table
 from pipeline.engine.block import Steps
 from pipeline.engine.checks import need_columns

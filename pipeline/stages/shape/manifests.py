@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.columns.groups import Batches
+from pipeline.columns.layout.groups import Batches
 from pipeline.columns.table import Columns, Table
 from pipeline.engine.block import NO_COUNTS, Counts
 from pipeline.engine.stage import Stage

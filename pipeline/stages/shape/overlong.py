@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.columns.gather import SEGMENT_IDS
 from pipeline.columns.joining import join_columns
-from pipeline.columns.losses import LABELS, LOSS_MASKS, has_loss
-from pipeline.columns.members import spans, starts_and_stops
-from pipeline.columns.segments import Segments
+from pipeline.columns.layout.gather import SEGMENT_IDS
+from pipeline.columns.layout.losses import LABELS, LOSS_MASKS, has_loss
+from pipeline.columns.layout.members import spans, starts_and_stops
+from pipeline.columns.layout.segments import Segments
 from pipeline.columns.spans import span_indices
 from pipeline.columns.table import SPAN, Columns, make_keys, salted
 from pipeline.columns.values import LazyColumn, as_sequences, collected

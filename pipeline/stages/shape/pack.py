@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.columns.groups import Packed
 from pipeline.columns.hashing import permutation
+from pipeline.columns.layout.groups import Packed
 from pipeline.columns.spans import offsets_of
 from pipeline.columns.table import Columns, Table
 from pipeline.engine.block import NO_COUNTS, START, Counts, Step, Steps, add_counts

@@ -8,10 +8,10 @@ import numpy as np
 
 from pipeline.columns import Ragged
 from pipeline.columns.conversion import as_column
-from pipeline.columns.gather import EXAMPLE_MASK, SEGMENT_IDS, SEGMENT_POS
-from pipeline.columns.groups import members_of
 from pipeline.columns.hashing import scramble
-from pipeline.columns.segments import Segments
+from pipeline.columns.layout.gather import EXAMPLE_MASK, SEGMENT_IDS, SEGMENT_POS
+from pipeline.columns.layout.groups import members_of
+from pipeline.columns.layout.segments import Segments
 from pipeline.columns.spans import offsets_of, span_indices
 from pipeline.columns.table import KEY_COLUMNS, SALT, SPAN, Columns
 from pipeline.columns.values import Column, as_sequences

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from pipeline.columns.groups import Groups
+from pipeline.columns.layout.groups import Groups
 from pipeline.columns.table import Table
 from pipeline.engine.block import Position, Steps
 from pipeline.engine.facts import Facts
@@ -18,7 +18,7 @@ class Shard(Transform):
     num_shards: int
     index: int
     drop_remainder: bool = False
-    # Whether examples are dealt on over the end of a pass, as packed rows and batches always are.
+    # Whether a round of examples may span two passes, as one of packed rows or batches always may.
     across_passes: bool = field(default=False, metadata=ADDED)
 
     def steps(self, request: Request, state: Any) -> Steps:
@@ -29,7 +29,7 @@ class Shard(Transform):
 class Dealing(Shard):
     """Every rank reads the same stream, and keeps one output of each round of `num_shards`."""
 
-    # Whether the iterator's position reaches this stage, which can then resume on any ranks.
+    # Whether saved state is this stage's own position, which any number of ranks can resume from.
     any_ranks: bool = field(default=False, metadata=SETTING)
     # Whether a later shuffle holds its outputs, which must then not keep other ranks' in memory.
     held: bool = field(default=False, metadata=SETTING)
@@ -55,7 +55,7 @@ class Dealing(Shard):
         return WindowReader(self.upstream, request, position, across_passes=across_passes)
 
     def without_remainder(self, table: Table) -> tuple[Table, dict[str, int]]:
-        """The table less an incomplete last round, if that is to be dropped, and its count."""
+        """Drops an incomplete last round if `drop_remainder` is set, and counts what it held."""
         kept = len(table) - len(table) % self.num_shards
         if not self.drop_remainder or kept == len(table):
             return table, {}

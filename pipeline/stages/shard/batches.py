@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from pipeline.columns.groups import Batches
+from pipeline.columns.layout.groups import Batches
 from pipeline.columns.table import EMPTY, Table, join_tables
 from pipeline.engine.block import NO_COUNTS, START, Block, Step, Steps, add_counts
 from pipeline.engine.facts import Facts

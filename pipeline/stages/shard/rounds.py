@@ -1,4 +1,4 @@
-"""Rounds: a batch for every rank, all of one shape."""
+"""Pads the batches of one training step, one for each rank, to one shape. They form a round."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from pipeline.columns import Ragged
-from pipeline.columns.gather import EXAMPLE_MASK, SEGMENT_IDS, SEGMENT_POS, blank
-from pipeline.columns.groups import Batches, G, Groups, members_of
+from pipeline.columns.layout.gather import EXAMPLE_MASK, SEGMENT_IDS, SEGMENT_POS, blank
+from pipeline.columns.layout.groups import Batches, G, Groups, members_of
 from pipeline.columns.table import Columns, Table, join_tables
 from pipeline.columns.values import Column, element_type, object_column
 
 
 def with_fillers(groups: G, rows: int) -> G:
-    """The groups, then ones with the last one's shape and no members until there are `rows`."""
+    """Appends empty groups, shaped like the last one, until there are `rows` in all."""
     longer = (
         groups.take(np.minimum(np.arange(rows), len(groups) - 1)) if rows > len(groups) else groups
     )
@@ -58,8 +58,8 @@ def of_one_shape(batches: Batches, ranks: int) -> Batches:
 def regrouped(batches: Batches, ranks: int) -> Batches:
     """Bucketed batches in an order in which each `ranks` consecutive ones fit one bucket.
 
-    Padding a tall batch and a wide one to one shape would break the token budget. So batches go
-    with their like, and the examples of those left over are batched anew, longest first.
+    Padding a tall batch and a wide one to one shape would break the token budget. So each round
+    takes batches of one bucket, and the examples of leftover batches are batched again by length.
     """
     limits = batches.heights if batches.limits is None else batches.limits
     width = sum(batches.widths.values(), np.zeros_like(limits))
@@ -92,7 +92,7 @@ def regrouped(batches: Batches, ranks: int) -> Batches:
 
 
 def padded_batch(round_: Columns, index: int, fills: Mapping[str, Any]) -> Columns:
-    """Batch `index` of a round that is arrays already; past its end, a batch of padding."""
+    """Pads batch `index` of a gathered round, or makes a batch of padding if the round lacks it."""
     batches, own = list(round_.outlines()), min(index, len(round_) - 1)
     (batches[own],) = round_.take(slice(own, own + 1)).rows()
     if not _shows_padding(batches[0]):

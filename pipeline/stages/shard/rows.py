@@ -9,11 +9,11 @@ import numpy as np
 
 from pipeline.columns.table import EMPTY
 from pipeline.engine.block import START, Position, Steps, further
-from pipeline.engine.counting import Numbering, count_rows, same_rows
 from pipeline.engine.facts import Facts
 from pipeline.engine.fields import SETTING
 from pipeline.engine.stage import Request
 from pipeline.sources.base import Source
+from pipeline.stages.order.counting import Numbering, count_rows, same_rows
 from pipeline.stages.shard.base import Dealing, Shard
 from pipeline.stages.shard.rounds import filled
 

@@ -12,7 +12,7 @@ from pipeline.engine.stage import Request, Transform
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Turns(Transform):
-    """Of the runs of `run` outputs, every `count`-th from `index` on. The rest are not built."""
+    """Cuts the outputs into runs of `run`, and builds only every `count`-th run from `index` on."""
 
     name = "worker"
     count: int

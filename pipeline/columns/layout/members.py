@@ -7,7 +7,7 @@ A plan knows its examples. When it is gathered, it leaves their records in the h
 import numpy as np
 
 from pipeline.columns import Ragged
-from pipeline.columns.gather import SEGMENT_IDS
+from pipeline.columns.layout.gather import SEGMENT_IDS
 from pipeline.columns.table import SPAN, Columns
 
 # A record is an example's key, followed by these two numbers.

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from pipeline.columns import Ragged
-from pipeline.columns.gather import EXAMPLE_MASK, cut_into_batches, lay_out
-from pipeline.columns.members import own_records
+from pipeline.columns.layout.gather import EXAMPLE_MASK, cut_into_batches, lay_out
+from pipeline.columns.layout.members import own_records
 from pipeline.columns.misfits import MISFITS, grouped_misfits
 from pipeline.columns.spans import offsets_of, span_indices
 from pipeline.columns.table import (

@@ -1,0 +1,1 @@
+"""Examples laid out in packed rows and batches."""
