@@ -41,7 +41,7 @@ _READER_OPTIONS = frozenset(
 
 @dataclass(kw_only=True)
 class Params:
-    """Lingvo's names and defaults. docs/lingvo.md describes each."""
+    """Lingvo's names and defaults. docs/lingvo-reference.md describes each."""
 
     file_pattern: Any
     input_file_type: str = "tsv"

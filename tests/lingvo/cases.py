@@ -233,7 +233,7 @@ def _files(rng, params):
 
 
 def _difference(row, params, tokenizers):
-    """Which of the differences listed in docs/lingvo.md a line runs into, if any."""
+    """Which of the differences listed in docs/lingvo-reference.md a line runs into, if any."""
     texts = [row[0]] * 2 if params.get("single_column_input") else row[:2]
     target = params["target_max_length"] or params["bucket_upper_bound"][-1]
     widths = [params["source_max_length"] or target, target]
