@@ -83,6 +83,6 @@ def _id_of(tokenizer: Tokenizer, name: str) -> int | None:
     """The id of a token, or None if the vocabulary lacks it or cuts it into pieces."""
     ids = tokenizer.encode(name).tolist()
     # SentencePiece puts a space in front of a user-defined symbol.
-    if len(ids) == 2 and not tokenizer.decode(ids[:1]).strip():
+    if len(ids) == 2 and not tokenizer.function and not tokenizer.decode(ids[:1]).strip():
         del ids[0]
     return ids[0] if len(ids) == 1 and ids[0] != tokenizer.unk_id else None

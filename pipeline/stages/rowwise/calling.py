@@ -19,9 +19,10 @@ from pipeline.engine.fields import SETTING
 from pipeline.engine.stage import Request, Stage, Transform, outputs_of
 from pipeline.engine.threads import Workers
 from pipeline.stages.rowwise.results import Function, Outcome, Row, until_error
+from pipeline.stages.shape.manifests import file_columns
 
 _CALLS_PER_BLOCK = 512  # Few enough that a slow function's first result comes soon.
-_TEXTS_PER_BLOCK = 64  # The examples in a block of batches that hold text; see `_pieces_of`.
+_FILES_PER_BLOCK = 64  # The examples in a block of batches that may name files.
 _PARTS_A_THREAD = 4
 _PARTS_AHEAD_A_PROCESS = 3  # One that it works on, and enough waiting that it is never idle.
 
@@ -175,9 +176,9 @@ def _pieces_of(block: Block) -> Iterator[Block]:
     """The block in pieces whose results are computed, held and delivered together."""
     table, calls = block.table, _CALLS_PER_BLOCK
     if isinstance(table, Batches) and isinstance(table.members, Columns) and len(table):
-        # A text may name a file, which the function decodes into far more than the text's size.
-        has_text = not {"text", "bytes"}.isdisjoint(table.members.kinds.values())
-        calls = max(1, _TEXTS_PER_BLOCK // int(table.heights.max())) if has_text else calls
+        # The function may decode files, into far more than the size of their names.
+        is_costly = bool(file_columns(table.members))
+        calls = max(1, _FILES_PER_BLOCK // int(table.heights.max())) if is_costly else calls
     return split_blocks([block], 4 * BLOCK_BYTES, calls)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from pipeline.columns.layout.gather import EXAMPLE_MASK, SEGMENT_IDS
 from pipeline.engine.facts import Facts
 from pipeline.engine.stage import Stage
+from pipeline.stages.rowwise.calling import with_note
 
 # Columns that are 0 on padding, or 1 for Lingvo's paddings, and so keep it out of a loss.
 _LOSS_MASK = re.compile(r"weight|loss_mask|paddings")
@@ -22,7 +23,13 @@ def call_guarded(stage: Stage, function: Callable[[Any], Any], batch: dict[str, 
     is called again with the padding marked as data. If nothing changes, it has ignored them.
     """
     unmarked = _with_padding_as_data(batch, stage.facts)
-    result = function(batch)
+    try:
+        result = function(batch)
+    except Exception as error:
+        if unmarked is not None:
+            note = f"shard added rows of padding, such as blank paths; {_marks(unmarked)} mark them"
+            with_note(error, note)
+        raise
     if unmarked is None or not isinstance(result, Mapping) or _has_marks(result, stage.facts):
         return result
     result, marks = deepcopy(result), " or ".join(map(repr, _marks(unmarked)))

@@ -13,6 +13,8 @@ from pipeline.engine.stage import Stage
 # width that they will have once decoded, so `shard` gives all ranks like batches in a step.
 BUCKET_NUMBER = "\0bucket"
 
+_SEQUENCES = list, tuple, np.ndarray  # NumPy would not fill an array with one of these as a whole.
+
 
 def with_sizes(
     stage: Stage, table: Columns, names: tuple[str, ...], limit: float, overlong: str
@@ -47,7 +49,7 @@ def _as_sizes(stage: Stage, table: Columns, name: str) -> np.ndarray:
 
 
 def stand_ins(batches: Table) -> dict[str, Any]:
-    """For rows of padding, the texts of one example from the lowest bucket among these batches.
+    """For rows of padding, the `file_columns` of an example from these batches' lowest bucket.
 
     A function that decodes every row then opens a file that exists, and one that fits its batch.
     """
@@ -55,4 +57,10 @@ def stand_ins(batches: Table) -> dict[str, Any]:
         return {}
     lowest = np.array([batches.widths[BUCKET_NUMBER].argmin()])
     example = batches.take(lowest).members.take(slice(0, 1)).gather()
-    return {name: example[name][0] for name, k in example.kinds.items() if k in ("text", "bytes")}
+    values = {name: example[name][0] for name in file_columns(example)}
+    return {name: each for name, each in values.items() if not isinstance(each, _SEQUENCES)}
+
+
+def file_columns(examples: Columns) -> list[str]:
+    """The columns that may name or hold a file: texts, bytes, and objects such as a `Path`."""
+    return [name for name, kind in examples.kinds.items() if kind in ("text", "bytes", "object")]

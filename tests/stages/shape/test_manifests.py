@@ -1,4 +1,6 @@
 import json
+import os
+import sys
 
 import numpy as np
 import pytest
@@ -124,3 +126,16 @@ def test_the_ranks_of_a_step_get_one_bucket():
     batches = manifest([1.0, 1.0, 9.0, 9.0] * 4).bucket([1, 9], 2, by="duration")
     first, second = (column(batches.shard(2, rank), "duration") for rank in range(2))
     assert first == second
+
+
+def test_paths_need_not_be_text(tmp_path):
+    examples = from_arrays({"path": [tmp_path], "duration": [1.0]})
+    (batch,) = examples.bucket([2], 2, by="duration").shard(2, 1)
+    assert (batch["path"].tolist(), batch["example_mask"].tolist()) == ([tmp_path], [False])
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="errors have no notes")
+def test_an_error_on_the_blank_rows_of_other_batches_says_so():
+    batches = manifest([1.0]).batch(2).shard(2, 1)
+    with pytest.raises(FileNotFoundError, match=r"rows of padding.*example_mask"):
+        list(batches.map(lambda batch: {"size": [os.stat(path) for path in batch["path"]]}))
