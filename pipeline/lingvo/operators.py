@@ -42,7 +42,7 @@ def pack_sequences(
     *,
     unfit: str = "error",
 ) -> PackedPairs:
-    """Plans rows for pairs: the first open a row each, and the rest go by first fit.
+    """Plans rows for pairs. The first pairs each start a row, and the rest go by first fit.
 
     If `packed_batch_size` rows are too few, whole further batches of rows follow them. With a
     size of 0 there are just as many rows as first fit needs. A pair of two empty sides is padding.
@@ -145,7 +145,7 @@ def _runs(segments: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _combined(items: np.ndarray, counts: np.ndarray, padding: Any, like: np.ndarray) -> np.ndarray:
-    """One value for each next `counts[i]` items."""
+    """Reduces the items in groups, of which group i is the next `counts[i]`."""
     if items.dtype.kind in "OSU":
         separator = padding.encode() if isinstance(padding, str) else bytes(padding)
         joined = join_texts(Bytes.from_rows(items.tolist()), counts, separator)

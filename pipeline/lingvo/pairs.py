@@ -24,7 +24,7 @@ SIDES = ("src", "tgt")
 
 @dataclass(frozen=True, eq=False, repr=False)
 class _Light(RowWise):
-    """Copies no sequences, so handing a block to a thread would cost more than the work."""
+    """This stage copies no sequences, so a thread would cost more than the work that it took."""
 
     @property
     def own_threads(self) -> int | None:
@@ -89,8 +89,8 @@ class FilterPairs(_Light):
     name = "filter_pairs"
     limits: Mapping[str, int]
     filled: tuple[str, ...]  # Columns that must not be empty.
-    is_poor: Callable[[Any], Any] | None  # Of the column `score`.
-    unscored: tuple[int, ...]  # Sources of one column, whose `score` means nothing.
+    is_poor: Callable[[Any], Any] | None  # Given a `score`, whether to drop the pair.
+    unscored: tuple[int, ...]  # The monolingual sources, whose `score` is only a placeholder.
 
     def describe(self) -> Facts:
         return self.upstream.facts.row_wise(keeps_rows=False)
@@ -114,7 +114,7 @@ def poor_scores(is_poor: Callable[[Any], Any], scores: np.ndarray) -> np.ndarray
     unknown = np.isnan(scores)
     try:
         verdicts = np.asarray(is_poor(scores))
-    except (TypeError, ValueError):  # It uses `and`, `if` or `math`.
+    except (TypeError, ValueError):  # The function takes single numbers only, not an array.
         verdicts = np.array([is_poor(score) for score in scores])
     if verdicts.dtype != bool:
         raise ValueError(
