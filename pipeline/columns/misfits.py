@@ -74,12 +74,13 @@ def with_blanks(column: Column, is_blank: np.ndarray) -> Column:
     return spread
 
 
-def grouped_misfits(columns: dict[str, Column]) -> dict[str, Column]:
+def grouped_misfits(columns: dict[str, Column], mask: str) -> dict[str, Column]:
     """Turns the misfits of examples into those of the packed rows or batches that hold them.
 
     `MISFITS` comes laid out like any column with one value an example. A row or batch that has a
     misfit gets an object array for that column, and the others keep their dtype. A late key becomes
-    such an array too, with None for the examples that lack it.
+    such an array too, with None for the examples that lack it. It has the shape of the column
+    `mask`, if there is one.
     """
     if MISFITS not in columns:
         return columns
@@ -91,7 +92,7 @@ def grouped_misfits(columns: dict[str, Column]) -> dict[str, Column]:
                 if name not in arrays and name in columns:
                     arrays[name] = columns[name][group].astype(object)
                 elif name not in arrays:
-                    arrays[name] = np.full(entries.shape, None, object)
+                    arrays[name] = np.full(columns.get(mask, columns[MISFITS])[group].shape, None)
                 if arrays[name].ndim > entries.ndim and isinstance(value, np.ndarray):
                     arrays[name][place][: len(value)] = value  # A packed row, padded in a batch.
                 elif arrays[name].ndim > entries.ndim:

@@ -24,6 +24,7 @@ def json_lines(folder, late, count=3):
         lambda data: data.batch(7),
         lambda data: data.bucket([4], 7),
         lambda data: data.pack({"ids": 6}).batch(3),
+        lambda data: data.pack({"ids": 6}).map(dict).batch(3),
         lambda data: data.batch(7).map(lambda batch: {**batch, "y": batch["x"]}),
         lambda data: data.map_blocks(lambda block: {**block, "y": block["x"]}).batch(7),
     ],

@@ -115,7 +115,9 @@ class Packed(Groups):
                 columns[name] = Ragged(flat, offsets_of(slots))
             else:
                 columns[name] = flat.reshape(rows, width, *flat.shape[1:])
-        return Columns({**grouped_misfits(columns), MEMBERS: members_of(self)}, self.keys)
+        return Columns(
+            {**grouped_misfits(columns, EXAMPLE_MASK), MEMBERS: members_of(self)}, self.keys
+        )
 
     def spec(self) -> dict[str, Spec]:
         return self.take(slice(0, 1)).gather().spec()
@@ -183,7 +185,9 @@ class Batches(Groups):
         columns: dict[str, Column] = {
             name: object_column(arrays) for name, arrays, _ in self._arrays()
         }
-        return Columns({**grouped_misfits(columns), MEMBERS: members_of(self)}, self.keys)
+        return Columns(
+            {**grouped_misfits(columns, EXAMPLE_MASK), MEMBERS: members_of(self)}, self.keys
+        )
 
     def spec(self) -> dict[str, Spec]:
         packed, spec = self.members if isinstance(self.members, Packed) else None, {}
