@@ -63,7 +63,7 @@ def plan(
         if isinstance(stage, Shard):
             return with_strategy(stage, later, alone=worker is None)
         stage = with_whole_pass(stage) if is_latest else stage
-        return with_known_chunks(stage, later, workers) if workers else stage
+        return with_known_chunks(stage, later, workers, same_draws=is_latest) if workers else stage
 
     if is_latest:
         stage = rewritten(rewritten(recipe, _seeking), with_fixed_members)

@@ -28,17 +28,20 @@ def with_reshuffle(cut: Cut) -> Stage:
     return cut
 
 
-def with_known_chunks(stage: Stage, later: Later, workers: Workers) -> Stage:
+def with_known_chunks(stage: Stage, later: Later, workers: Workers, *, same_draws: bool) -> Stage:
     """Writes a snapshot now, if a stage between it and a shuffle counts rows.
 
     Such a stage lets chunks be permuted only if it knows them, and a snapshot that may not exist
-    yet has none.
+    yet has none. Chunks are part of the keys from which a seeded filter draws, so with `same_draws`
+    such a filter rules this out.
     """
     if not (isinstance(stage, Storing) and stage.stores):
         return stage
     counted = False
     for each in later:
         if each.facts.level != "examples" or not isinstance(each, Transform):
+            break
+        if same_draws and each.facts.filters_at_random:
             break
         if isinstance(each, Shuffle):
             return stage.reading_as_source(workers) if counted else stage
