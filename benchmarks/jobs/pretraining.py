@@ -17,10 +17,9 @@ import numpy as np
 
 from benchmarks import recipes
 from benchmarks.harness import FIRST, Input, Job, Result, Run, Sequences, from_packed
-from benchmarks.inputs import DOCUMENTS
+from benchmarks.inputs import CODE, DOCUMENTS
 from benchmarks.jobs.footprint import peak_memory
 
-CODE = Input("code", "source code as JSON lines, made by benchmarks.source_corpus", text=True)
 BPE_JSON = Input("bpe-json", "the tokenizer.json of GPT-2, or of a model that splits as it does")
 _ROW = 2048
 # The peers get this much text at a call, so that their ids do not pile up in memory.
@@ -40,11 +39,11 @@ def _gigatoken() -> Callable[[str], Any]:
     return Tokenizer
 
 
-def _batches(run: Run, corpus: Input, tokenizer: Any) -> Any:
+def _batches(run: Run, path: str | Path, tokenizer: Any) -> Any:
     import pipeline
 
-    examples = pipeline.read_jsonl(run.path(corpus)).select("text")
-    examples = examples.tokenize(tokenizer, bos=False, eos=False).shuffle(seed=0)
+    read = pipeline.read_parquet if Path(path).suffix == ".parquet" else pipeline.read_jsonl
+    examples = read(path).select("text").tokenize(tokenizer, bos=False, eos=False).shuffle(seed=0)
     return examples.pack({"text": _ROW}, overlong="split").batch(run.batch_size)
 
 
@@ -52,7 +51,7 @@ def _ours(library: Callable[[], Callable[[str], Any]], corpus: Input, run: Run) 
     load = library()
     recipes.import_ours()
     run.start()
-    batches = _batches(run, corpus, load(run.path(BPE_JSON)))
+    batches = _batches(run, run.path(corpus), load(run.path(BPE_JSON)))
     return run.passes(
         lambda: batches,
         run.megabytes(corpus),
@@ -164,6 +163,48 @@ memory = Job(
 
 @memory.ours
 def _peak_memory(run: Run) -> Result:
-    for _ in _batches(run, CODE, _hugging_face()(run.path(BPE_JSON))):
+    for _ in _batches(run, run.path(CODE), _hugging_face()(run.path(BPE_JSON))):
         pass
     return peak_memory()
+
+
+interfaces = Job(
+    "bpe-interfaces",
+    "Packed rows of code from other files, and as tensors",
+    "MB/s",
+    [CODE, BPE_JSON],
+)
+
+
+@interfaces.prepare
+def _convert(run: Run) -> None:
+    import pyarrow
+    import pyarrow.parquet
+    import zstandard
+
+    content = Path(run.path(CODE)).read_bytes()
+    (run.scratch / "code.jsonl.zst").write_bytes(zstandard.compress(content))
+    table = pyarrow.Table.from_pylist(list(map(json.loads, content.splitlines())))
+    pyarrow.parquet.write_table(table, run.scratch / "code.parquet", row_group_size=1000)
+
+
+def _through(name: str | None, to_torch: bool, run: Run) -> Result:
+    """MB/s counts the bytes of the plain JSON lines, whichever file is read."""
+    import pyarrow.parquet  # noqa: F401
+
+    if to_torch:
+        import pipeline.training.pytorch  # noqa: F401
+    load = _hugging_face()
+    recipes.import_ours()
+    run.start()
+    batches = _batches(
+        run, run.scratch / name if name else run.path(CODE), load(run.path(BPE_JSON))
+    )
+    outputs = batches.to_torch() if to_torch else batches
+    return run.passes(lambda: outputs, run.megabytes(CODE), later=False)
+
+
+interfaces.ours(partial(_through, None, False))
+interfaces.peer("pipeline, with to_torch")(partial(_through, None, True))
+interfaces.peer("pipeline, from one .jsonl.zst")(partial(_through, "code.jsonl.zst", False))
+interfaces.peer("pipeline, from Parquet")(partial(_through, "code.parquet", False))

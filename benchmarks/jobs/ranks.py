@@ -1,25 +1,32 @@
-"""Large runs from snapshots of documents: what one of 64 ranks costs, and a mixture of hundreds."""
+"""Large runs from snapshots of documents: the cost of one rank of many, and a large mixture."""
 
 from __future__ import annotations
 
+import json
 import logging
 import os
 import shutil
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from statistics import median
-from time import process_time
+from time import perf_counter, process_time
 from typing import Any
+
+import numpy as np
 
 from benchmarks.harness import Job, Result, Run
 from benchmarks.inputs import DOCUMENTS, SPM_MODEL
 from benchmarks.jobs.footprint import peak_memory
+from benchmarks.recipes import import_ours
 
 _RANKS, _SOURCES = 64, 300
 _LEAST_BYTES = 100e6
 _MIXED_BATCHES = 2000
+# The large run has a snapshot that is shuffled in sections, as any of trillions of tokens is.
+_MANY_RANKS, _LARGE_BYTES, _STEPS = 4096, 900e6, 200
 _INPUTS = [DOCUMENTS, SPM_MODEL]
 _RECIPES: dict[str, Callable[[Any], Any]] = {
     "dense": lambda ids: ids.pack({"text": 2048}, overlong="split").batch(8),
@@ -35,6 +42,9 @@ on_s3 = Job(
 )
 mixture = Job(
     "mixture-memory", f"Memory for a mixture of {_SOURCES} snapshots", "MB", _INPUTS, True, 1000
+)
+large_run = Job(
+    "large-run", f"One of {_MANY_RANKS:,} ranks, a row of 4,096 each", "ms", _INPUTS, True
 )
 
 
@@ -57,6 +67,7 @@ def _build(
 
 cpu_time.prepare(_build)
 reading.prepare(_build)
+large_run.prepare(partial(_build, least_bytes=_LARGE_BYTES))
 # Moto reads a whole object for each range that it serves, so small shards keep this job short.
 on_s3.prepare(partial(_build, shard_size_bytes=2 << 20, least_bytes=0))
 
@@ -84,8 +95,12 @@ def _milliseconds() -> float:
     return 1000 * process_time()
 
 
+def _io_counter(name: str) -> int:
+    return int(Path("/proc/self/io").read_text().partition(f"{name}:")[2].split()[0])
+
+
 def _megabytes_read() -> float:
-    return int(Path("/proc/self/io").read_text().partition("rchar:")[2].split()[0]) / 1e6
+    return _io_counter("rchar") / 1e6
 
 
 cpu_time.ours(partial(_costs, _milliseconds, _RANKS))
@@ -160,3 +175,44 @@ def mixed(run: Run) -> Result:
     for _ in islice(_RECIPES["dense"](pipeline.mix(sources)), _MIXED_BATCHES):
         pass
     return peak_memory()
+
+
+@large_run.ours
+def one_of_thousands(run: Run) -> Result:
+    """`seek` reads lengths alone, so what the same steps read beyond that is their tokens."""
+    import pipeline
+
+    import_ours()
+
+    def batches() -> Any:
+        ids = pipeline.read_snapshot(run.scratch / "ids").shuffle().repeat()
+        rows = ids.pack({"text": 4096}, strategy="concat").shuffle().batch(1).shard(_MANY_RANKS, 3)
+        return iter(rows.prefetch(threads=0))  # Reading ahead would blur the counts.
+
+    def meters() -> np.ndarray:
+        return np.array([1000 * perf_counter(), _io_counter("rchar") / 1e3, _io_counter("syscr")])
+
+    def cost(action: Callable[[], Any]) -> np.ndarray:
+        before = meters()
+        action()
+        return meters() - before
+
+    def resume() -> None:
+        resumed = batches()
+        resumed.load_state_dict(state)
+        next(resumed)
+
+    first = cost(lambda: next(batches()))
+    stepping, seeking = batches(), batches()
+    step = cost(lambda: deque(islice(stepping, _STEPS), 0)) / _STEPS
+    plan = cost(lambda: seeking.seek(_STEPS)) / _STEPS
+    state = stepping.state_dict()
+    figures = {"first batch": first, "resume": cost(resume), "a step": step, "seek, a step": plan}
+    (_, index_kb, index_reads), (_, token_kb, token_reads) = plan, step - plan
+    return Result(
+        {name: costs[0] for name, costs in figures.items()},
+        f"a step reads {index_kb:.0f} kB of lengths in {index_reads:.1f} reads, and "
+        f"{token_kb:.0f} kB of tokens in {token_reads:.1f}; the snapshot has "
+        f"{_size_of(run.scratch / 'ids') / 1e6:.0f} MB, the state {len(json.dumps(state))} bytes, "
+        f"and the process at most {peak_memory().figures['peak RSS']:.0f} MB",
+    )

@@ -10,7 +10,15 @@ from typing import Any
 import numpy as np
 
 from benchmarks.harness import FIRST, LATER, Input, Job, Result, Run, Sequences, from_lists
-from benchmarks.inputs import CHAT_TOKENIZER, DOCUMENTS, OTHER_PAIRS, PAIRS, SPM_JSON, SPM_MODEL
+from benchmarks.inputs import (
+    CHAT_TOKENIZER,
+    CODE,
+    DOCUMENTS,
+    OTHER_PAIRS,
+    PAIRS,
+    SPM_JSON,
+    SPM_MODEL,
+)
 from benchmarks.recipes import sentences
 
 BERT_VOCAB = Input("bert-vocab", "BERT's vocab.txt; it is taken as uncased if it lacks 'A'")
@@ -113,7 +121,7 @@ def _is_uncased(run: Run) -> bool:
 
 
 def _texts(run: Run, corpus: Input) -> list[str]:
-    if corpus is DOCUMENTS:
+    if corpus in (DOCUMENTS, CODE):
         return [json.loads(line)["text"] for line in run.lines(corpus)]
     return sentences(run, corpus)
 
@@ -187,6 +195,14 @@ _add(
     _in_one_call,
     _our_sentencepiece,
     ("sentencepiece", _sentencepiece, {FIRST: 2}),
+)
+_add(
+    "sentencepiece-code",
+    "SentencePiece alone, source code",
+    [CODE, SPM_MODEL],
+    _in_one_call,
+    _our_sentencepiece,
+    ("sentencepiece", _sentencepiece, _NEVER_SLOWER),
 )
 _add(
     "sentencepiece-long-rows",

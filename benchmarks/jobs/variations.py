@@ -41,10 +41,9 @@ def _write_small_files(run: Run) -> None:
 
 
 def _ours(variation: str, run: Run) -> Result:
-    import sentencepiece  # noqa: F401  Imports are off the clock, on both sides.
-
     import pipeline
 
+    recipes.import_ours()
     run.start()
     files = run.scratch / "part-*.tsv" if variation == "files" else run.path(PAIRS)
     pairs = pipeline.read_tsv(files, COLUMNS, quoted=False)
@@ -67,18 +66,16 @@ def _grain(variation: str, run: Run) -> Result:
     else:
         lines = run.lines(PAIRS)
     random.Random(0).shuffle(lines)
-
-    def tokenize(line: str) -> dict[str, np.ndarray]:
-        pair = dict(zip(COLUMNS, line.split("\t"), strict=True))
-        pair = _prefixed(pair) if variation == "map" else pair
-        return {name: np.array(model.encode(text), np.int32) for name, text in pair.items()}
-
-    ids = grain.MapDataset.source(lines).map(tokenize)
+    pairs = [dict(zip(COLUMNS, line.split("\t"), strict=True)) for line in lines]
+    pairs = list(map(_prefixed, pairs)) if variation == "map" else pairs
+    # Grain is quickest when the library has made all the ids at once, on every core.
+    sides = [model.encode_as_numpy([pair[name] for pair in pairs]) for name in COLUMNS]
+    ids = [dict(zip(COLUMNS, pair, strict=True)) for pair in zip(*sides, strict=True)]
     if variation == "single":
-        batches = recipes.grain_stream(ids).batch(1)
+        batches = recipes.grain_stream(grain.MapDataset.source(ids)).batch(1)
     else:
-        fitting = ids.filter(lambda pair: max(map(len, pair.values())) <= run.length)
-        batches = recipes.grain_packed_batches(run, fitting)
+        fitting = [pair for pair in ids if max(map(len, pair.values())) <= run.length]
+        batches = recipes.grain_packed_batches(run, grain.MapDataset.source(fitting))
     outputs = partial(_saving_state if variation == "state" else iter, batches)
     return run.passes(outputs, run.megabytes(PAIRS), later=False)
 
@@ -112,10 +109,9 @@ _pair_job("command", "The command `pipeline pack`", _command)
 
 
 def _our_documents(length: int, run: Run) -> Result:
-    import sentencepiece  # noqa: F401
-
     import pipeline
 
+    recipes.import_ours()
     run.start()
     tokenizer = pipeline.SentencePieceTokenizer(run.path(SPM_MODEL))
     ids = pipeline.read_jsonl(run.path(DOCUMENTS), ["text"]).tokenize(tokenizer).shuffle()
