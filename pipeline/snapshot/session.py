@@ -109,8 +109,8 @@ class Session:
     def note_use(self) -> None:
         """Makes it the one that `read_snapshot` opens, and clears up after writers that lost."""
         if self.manifest and not self._noted:
+            self.store.mark_latest(has_written=False)
             self._noted = True
-            self.store.mark_latest()
             sweep_after_losers(self.store, self.manifest)
 
     def stream(self, workers: Workers) -> Generator[Rows, None, None]:
@@ -219,7 +219,7 @@ class Session:
             self.manifest = self.store.publish(manifest, claim.run, self._rejected)
         except FileExistsError:
             self._hidden_until = time.monotonic() + CACHE_SECONDS
-        self.store.mark_latest()
+        self.store.mark_latest(has_written=True)
 
 
 def _drained(held: list[Rows]) -> Iterator[Rows]:

@@ -15,6 +15,7 @@ from pipeline.snapshot.format.shards import check_size
 from pipeline.snapshot.options import DEFAULT_EXPIRY_SECONDS
 from pipeline.snapshot.store.claims import Claim, Role, dead_runs, live_claims, new_id
 from pipeline.snapshot.store.folders import Folder
+from pipeline.sources.files.version import OutageError
 
 MANIFEST, LATEST = "manifest", "latest"
 FINGERPRINT = re.compile(r"[0-9a-f]{32}")
@@ -131,9 +132,9 @@ class Store:
         self.root.sync()
         return manifest
 
-    def mark_latest(self) -> None:
+    def mark_latest(self, *, has_written: bool) -> None:
         """Points `read_snapshot` at this snapshot."""
-        with suppress(OSError):  # A reader may have no right to write.
+        try:
             if latest_in(self.root) != self.fingerprint:
                 # A sweep may remove the temporary file, and so cost an attempt.
                 for _ in range(3):
@@ -141,6 +142,12 @@ class Store:
                         temporary = f"{self.fingerprint}/{new_id()}.tmp"
                         self.root.put(LATEST, self.fingerprint.encode(), temporary, durable=False)
                         return
+        except OSError as error:
+            # A reader may have no right or no room to write. Any other failure is reported, since
+            # `read_snapshot` would go on opening an older snapshot.
+            may_pass = isinstance(error, PermissionError) or not has_written
+            if isinstance(error, OutageError) or not may_pass:
+                raise
 
 
 def run_of(name: str) -> str | None:

@@ -151,3 +151,25 @@ def test_a_subfolder_that_fails_to_list_is_not_left_out(tmp_path, monkeypatch):
 
     monkeypatch.setattr(LocalFileSystem, "ls", failing_ls)
     assert texts(read_text(f"file://{tmp_path}")) == ["a.txt", "sub/b.txt"] and not failures
+
+
+@pytest.mark.parametrize("is_built", [False, True])
+def test_an_outage_never_leaves_an_older_snapshot_as_the_latest(
+    proxy,
+    bucket,  # noqa: F811
+    monkeypatch,
+    is_built,
+):
+    def recipe(pattern):
+        return read_text(f"{bucket}/in/{pattern}").snapshot(f"{bucket}/cache")
+
+    if is_built:
+        recipe("a*.txt").build()
+    recipe("a1.txt").build()
+    monkeypatch.setenv("PIPELINE_RETRY_SECONDS", "0.1")
+    fail(proxy, "InternalError", "PUT [^?]*/latest$")
+    with pytest.raises(OSError, match="latest: .*gave up"):
+        recipe("a*.txt").build()
+    proxy.fault = lambda request: None
+    recipe("a*.txt").build()
+    assert texts(pipeline.read_snapshot(f"{bucket}/cache")) == ["a1", "a2"]
