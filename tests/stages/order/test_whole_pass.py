@@ -151,3 +151,11 @@ def test_a_filter_of_random_draws_cannot_leak_through_a_split():
     assert not set(values(kept.take(500).repeat(6))) & set(values(kept.skip(500).repeat(6)))
     with pytest.raises(pipeline.DataError, match="would leak"):
         values(kept.shuffle().take(500).repeat(6))
+
+
+@pytest.mark.parametrize(
+    "counted", [lambda d: d.shard(2, 1), lambda d: d.skip(7), lambda d: d.enumerate()]
+)
+def test_a_seeded_filter_of_a_snapshot_keeps_its_members_when_a_shuffle_follows(counted, tmp_path):
+    kept = counted(NUMBERS.snapshot(tmp_path)).filter(lambda _, rng: rng.random() < 0.5, seed=1)
+    assert sorted(column(kept.shuffle(), "x")) == column(kept, "x")
