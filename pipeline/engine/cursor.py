@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from xxhash import xxh3_64
 
-from pipeline.columns.table import SALT, Table
+from pipeline.columns.layout.groups import members_of
+from pipeline.columns.table import CHUNK, PLACE, SALT, SOURCE, SPAN, Columns, Table
 from pipeline.engine.block import Block, Position, Steps, filtered_counts
 from pipeline.engine.threads import Workers
 from pipeline.errors import DataError
@@ -19,28 +21,47 @@ def blocks_of(
     workers: Workers,
     locate: Callable[[Any], str],
     on_skip: Callable[[Table], None] | None,
+    with_digests: bool,
 ) -> Iterator[Block]:
-    """The blocks after `start`. `steps` must begin at its state; its rows are skipped here."""
+    """The blocks after `start`. `steps` must begin at its state; its rows are skipped here.
+
+    `with_digests`, a landmark also covers all the rows before it.
+    """
     state, skip, *expected = start
     done = since_state = 0  # The rows made so far, and since `state`.
+    made, replayed = _Trail(), _Trail()  # Since `state`, and up to the expected landmark.
     while True:
         workers.check()
         with workers.timed(name):
             step = next(steps, None)
         if expected and (step is None or expected[0][0] < done + len(step.table)):
-            (row, *key), expected = expected[0], []
+            (row, *mark), expected = expected[0], []
             found = None if step is None else _key_at(step.table, row - done)
-            if found != key:
-                raise _other_rows(name, key, found, locate)
+            if step is None or found != mark[:SALT]:
+                then, now = (_place_of(key, locate) for key in (mark[:SALT], found))
+                raise _other_rows(f"where {name} gave {then}, it now gives {now}")
+            if digests := mark[SALT:]:
+                replayed.add(step.table.take(slice(0, row - done + 1)))
+                if replayed.digest != digests[0]:
+                    raise _other_rows(
+                        f"{name} gives other examples than it did before {_place_of(found, locate)}"
+                        f" (their digest was {digests[0]} and is now {replayed.digest})"
+                    )
         if step is None:
             return
+        if with_digests:
+            made.add(step.table)
+        if expected and expected[0][1 + SALT :]:
+            replayed.add(step.table)
         rows, start = len(step.table), (state, since_state)
         if step.state is None:
             since_state += rows
         else:
             # A changed filter or source moves every later row, so the last one is the landmark.
-            start += ((since_state + rows - 1, *_key_at(step.table, rows - 1)),) if rows else ()
-            state, since_state = step.state, 0
+            if rows:
+                digests = [made.digest] if with_digests else []
+                start += ((since_state + rows - 1, *_key_at(step.table, rows - 1), *digests),)
+            state, since_state, made = step.state, 0, _Trail()
         block = Block(step.table, start, (state, since_state), step.counts, step.ends_pass)
         done += rows
         if skip and on_skip:
@@ -58,13 +79,36 @@ def _key_at(table: Table, row: int) -> list[int]:
     return table.take(slice(row, row + 1)).keys[0, :SALT].tolist()
 
 
-def _other_rows(
-    name: str, key: list[int], found: list[int] | None, locate: Callable[[Any], str]
-) -> ValueError:
-    then, now = (locate(np.array([*each, 0, 0])) if each else "nothing" for each in (key, found))
+class _Trail:
+    """A digest of which examples some rows hold, however the rows were cut into steps."""
+
+    def __init__(self) -> None:
+        self._keys, self._counts = xxh3_64(), xxh3_64()
+
+    def add(self, table: Table) -> None:
+        if not len(table):
+            return
+        if isinstance(table, Columns) and table.members is None:
+            keys, counts = table.keys, np.ones(len(table), np.int64)
+        else:
+            members = members_of(table)
+            keys, counts = members.values, members.lengths
+        self._keys.update(keys.take([CHUNK, PLACE, SOURCE, SPAN], axis=1))
+        self._counts.update(counts.astype(np.int64))
+
+    @property
+    def digest(self) -> str:
+        return xxh3_64(self._keys.digest() + self._counts.digest()).hexdigest()[:8]
+
+
+def _place_of(key: list[int] | None, locate: Callable[[Any], str]) -> str:
+    return locate(np.array([*key, 0, 0])) if key else "nothing"
+
+
+def _other_rows(difference: str) -> ValueError:
     return ValueError(
-        f"the state does not fit this dataset: where {name} gave {then}, it now gives {now}. A"
-        " function before it keeps other examples or gives other lengths, or the data has changed"
+        f"the state does not fit this dataset: {difference}. A function before it keeps other"
+        " examples or gives other lengths, or the data has changed"
     )
 
 

@@ -134,13 +134,20 @@ class Stage(ABC):
             request = request.in_order()
         steps = self.steps(request, start[0])
         try:
+            workers, on_skip = request.workers, request.on_skip
             blocks = blocks_of(
-                steps, start, self.name, request.workers, self.locate, request.on_skip
+                steps, start, self.name, workers, self.locate, on_skip, self._follows_function()
             )
             yield from never_idle(blocks, self.name) if self.facts.endless else blocks
         finally:
             if hasattr(steps, "close"):
                 steps.close()
+
+    def _follows_function(self) -> bool:
+        """Whether editing a user's function could change which examples the rows hold."""
+        if isinstance(self, Storing) and self.stores:
+            return False  # Its keys are only row numbers, so its content is compared instead.
+        return bool(self.functions()) or any(each._follows_function() for each in self.inputs)
 
     def lineage(self) -> Iterator[Stage]:
         """Every stage of the recipe, sources first and this one last."""
@@ -206,8 +213,8 @@ class Storing(ABC):
 
     @property
     @abstractmethod
-    def last_written(self) -> dict[int, Table]:
-        """While it is being written, the latest row under its number."""
+    def written_so_far(self) -> dict[int, str]:
+        """While it is being written, a digest of the rows so far, under their number."""
 
     @abstractmethod
     def reading_as_source(self, workers: Workers) -> Stage:

@@ -9,16 +9,17 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from pipeline.engine.stage import Stage, Storing, slice_of
+from pipeline.engine.stage import Stage, Storing, slice_of, tables_from
 from pipeline.engine.threads import Workers
 from pipeline.sources.files.finding import File, Files, is_url
-from pipeline.sources.samples import Sample, Sampled, digest_of_parts, digest_of_rows
+from pipeline.sources.samples import RunningDigest, Sample, Sampled, digest_of_parts, digest_of_rows
 from pipeline.stages.order.mix import Mix
 
 Entry = tuple[str, str, dict[str, str]]  # Where a stage stands, its name, and its parameters.
 
 _LONGEST_VALUE = 60
 _SAMPLED_ROWS = 4
+_FIRST = "the digest of its first "
 _MOST_FILE_GROUPS = 64  # More files than this are recorded in runs, to keep the state small.
 _MOST_HASHED_BYTES = 256 << 20  # Local files up to this size in all are digested whole.
 
@@ -127,25 +128,39 @@ def _is_snapshot(stage: Stage) -> bool:
 
 
 def _stored_rows(stage: Stage, workers: Workers, like: Sample | None) -> Sample:
-    """The length of a snapshot and digests of a few rows; while it is written, of the last one."""
+    """The length and digests of a snapshot or, while it is written, a digest of the rows so far."""
     if not like and stage in _DESCRIBED:
         return _DESCRIBED[stage]
     source = stage
     if isinstance(stage, Storing):
         if (written := stage.as_source(workers if like else None)) is None:
-            return {f"row {n}": digest_of_rows(row) for n, row in stage.last_written.copy().items()}
+            return {f"{_FIRST}{n} rows": digest for n, digest in stage.written_so_far.items()}
         source = written
-    if like:
-        return _rows_at(source, [int(name.split()[1]) for name in like if name.startswith("row ")])
-    spread = np.linspace(0, (source.length or 1) - 1, _SAMPLED_ROWS).astype(int).tolist()
-    return _cached(stage, _rows_at, source, spread)
+    if not like:
+        return _cached(stage, _finished_rows, source)
+    if (name := next(iter(like))).startswith(_FIRST):
+        return {name: _digest_of_first(source, int(name.split()[-2]))}
+    # A snapshot that was built in another way has no digest to compare, so its sample must do.
+    return {**like, **_finished_rows(source)}
 
 
-def _rows_at(source: Stage, numbers: list[int]) -> Sample:
+def _finished_rows(source: Stage) -> Sample:
     length = source.length or 0
-    rows = {n: slice_of(source, n, n + 1) for n in numbers if n < length}
-    digests = {f"row {n}": digest_of_rows(row) for n, row in rows.items() if row is not None}
-    return {"the number of rows": str(length), **digests}
+    sample = {"the number of rows": str(length)}
+    for n in np.linspace(0, length - 1, _SAMPLED_ROWS).astype(int).tolist() if length else ():
+        if (row := slice_of(source, n, n + 1)) is not None:
+            sample[f"row {n}"] = digest_of_rows(row)
+    digests = getattr(source, "digests", {})
+    return sample | {f"the digest of its {name}": digest for name, digest in digests.items()}
+
+
+def _digest_of_first(source: Stage, rows: int) -> str:
+    digest = RunningDigest()
+    for table in tables_from(source):
+        digest.add(table.take(slice(0, rows - digest.rows)))
+        if digest.rows == rows:
+            break
+    return digest.text
 
 
 def _difference_of_samples(old: Sample, new: Sample) -> str | None:

@@ -2,15 +2,19 @@
 
 import time
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any, cast
 
 import numpy as np
 
 from pipeline.columns import Ragged
 from pipeline.columns.table import Columns
+from pipeline.engine.block import add_counts
 from pipeline.snapshot.fingerprint.recipe import Recipe
+from pipeline.snapshot.format.manifest import Manifest
 from pipeline.snapshot.source import Stored
 from pipeline.snapshot.store.catalog import MOST_LISTED_INPUTS
+from pipeline.sources.samples import RunningDigest, digest_of_parts
 from pipeline.tokenizers.base import Tokenizer
 
 
@@ -46,7 +50,28 @@ def _described(tokenizer: Any) -> dict[str, Any]:
     }
 
 
-def tokens_in(table: Columns) -> Counter[str]:
+class Tally:
+    """What a writer notes of the rows that pass through it."""
+
+    def __init__(self) -> None:
+        self.tokens, self.digest = Counter[str](), RunningDigest()
+
+    def add(self, table: Columns) -> None:
+        self.tokens.update(_tokens_in(table))
+        self.digest.add(table)
+
+    def about(self) -> dict[str, Any]:
+        return {"tokens": dict(self.tokens), "digests": {"rows": self.digest.text}}
+
+
+def about_parts(parts: Sequence[Manifest]) -> dict[str, Any]:
+    """`Tally.about` for a snapshot that was built in parts."""
+    tokens = add_counts(*(part.about["tokens"] for part in parts))
+    digest = digest_of_parts(part.about["digests"]["rows"].encode() for part in parts)
+    return {"tokens": dict(tokens), "digests": {"parts": digest}}
+
+
+def _tokens_in(table: Columns) -> Counter[str]:
     """The tokens in each column of integer sequences, or of packed rows without their padding."""
     columns, tokens = table.columns, Counter[str]()
     for name, column in columns.items():

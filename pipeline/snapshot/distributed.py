@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import warnings
-from collections import Counter
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -12,7 +11,7 @@ from pipeline.engine.progress import Progress
 from pipeline.engine.stage import Stage
 from pipeline.engine.threads import Workers
 from pipeline.errors import DataError
-from pipeline.snapshot.about import tokens_in
+from pipeline.snapshot.about import Tally
 from pipeline.snapshot.fingerprint.digest import Fingerprint
 from pipeline.snapshot.fingerprint.freshness import dependencies_of
 from pipeline.snapshot.fingerprint.recording import Recorder
@@ -55,15 +54,15 @@ class PartBuilder:
     def __call__(self, number: int) -> bytes:
         # An executor may run a task twice, so each attempt has files of its own.
         stem, folder = f"{self.run}-{number:08x}-{new_id()}", self.store.shards_written
-        recorder, tokens, chunks = self._recorder(), Counter[str](), parts_of(self.stage)[number]
+        recorder, tally, chunks = self._recorder(), Tally(), parts_of(self.stage)[number]
         with (
             Workers(0) as workers,
             ShardWriter(folder, stem, self.stage.facts.level, self.options) as writer,
             closing(observed(jobs_of(self.stage, workers, chunks), recorder)) as jobs,
         ):
             for table, _ in writer.write(jobs, workers):
-                tokens.update(tokens_in(table))
-            about = {"used": recorder.used.to_bytes(), "tokens": dict(tokens)}
+                tally.add(table)
+            about = {"used": recorder.used.to_bytes(), **tally.about()}
             part = replace(writer.finish(), watched=unchanged(self.named), about=about)
         if part.shards:
             folder.sync()
@@ -104,7 +103,7 @@ def _finished_parts(store: Store) -> dict[int, Manifest]:
     """None are kept if a file has changed, which other parts may have used through a memo."""
     parts = {}
     for name, part in store.receipts().items():
-        if "used" not in part.about:  # A receipt of release 0.3.0 does not say what it used.
+        if "digests" not in part.about:  # A receipt of release 0.3.0 does not say what it used.
             continue
         used = dependencies_of(part).without_outputs()
         if unchanged(part.watched) != part.watched or used.first_change():

@@ -5,11 +5,10 @@ from __future__ import annotations
 import logging
 import time
 import warnings
-from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pipeline.columns.table import Columns
 from pipeline.engine.block import Counts
@@ -17,7 +16,7 @@ from pipeline.engine.progress import Progress
 from pipeline.engine.stage import Stage
 from pipeline.engine.threads import Workers
 from pipeline.errors import DataError
-from pipeline.snapshot.about import about_recipe, tokens_in
+from pipeline.snapshot.about import Tally, about_parts, about_recipe
 from pipeline.snapshot.distributed import PartBuilder, build_parts
 from pipeline.snapshot.fingerprint.effects import Effects
 from pipeline.snapshot.fingerprint.freshness import (
@@ -64,6 +63,7 @@ class Session:
         self._rejected: Manifest | DataError | None = None  # What is to be replaced.
         self._hidden_until = 0.0  # Another writer has published, out of this host's sight.
         self._has_looked = self._noted = False
+        self.streamed: dict[int, str] = {}  # A digest of the rows so far, under their number.
 
     @property
     def upstream(self) -> Stage:
@@ -115,21 +115,23 @@ class Session:
 
     def stream(self, workers: Workers) -> Generator[Rows, None, None]:
         """Upstream's rows. They are stored on the way, unless another process is at that."""
+        tally = Tally()
         with claimed(self.store, "stream") as claim:
             if claim is None or self.finished():
                 effects = Effects(self.recipe.parts.code.roots)
                 with closing(jobs_of(self.upstream, workers)) as jobs:
-                    yield from ((job.joined(), job.counts) for job in jobs)
+                    for job in jobs:
+                        yield self._noting(job.joined(), tally), job.counts
                 effects.note()
                 self.recipe.remember_fingerprint()
                 return
             # The last rows wait for the manifest: a consumer that counts may ask for no more.
             held: list[Rows] = []
-            watch, tokens = self._start(), Counter[str]()
+            watch = self._start()
             try:
                 with (
                     self._writer(claim) as writer,
-                    closing(self._write(writer, workers, watch, tokens)) as written,
+                    closing(self._write(writer, workers, watch, tally)) as written,
                 ):
                     for rows in written:
                         if len(rows[0]):
@@ -142,7 +144,7 @@ class Session:
             if changed := first_changed(self.recipe.parts.files):
                 warnings.warn(f"{changed} {_CHANGED}, so the snapshot was not kept", stacklevel=1)
             else:
-                self._publish(manifest, claim, watch, tokens)
+                self._publish(manifest, claim, watch, tally.about())
         yield from held
 
     def build(
@@ -165,15 +167,15 @@ class Session:
     def _build(
         self, claim: Claim, workers: Workers, executor: Executor | None, progress: Progress
     ) -> None:
-        watch, tokens = self._start(), Counter[str]()
+        watch, tally = self._start(), Tally()
         if executor is None:
             with (
                 self._writer(claim) as writer,
-                closing(self._write(writer, workers, watch, tokens)) as written,
+                closing(self._write(writer, workers, watch, tally)) as written,
             ):
                 for table, _ in written:
                     progress.advance(len(table))
-                manifest = writer.finish()
+                manifest, tallied = writer.finish(), tally.about()
         else:
             roots = self.recipe.parts.code.roots
             builder = PartBuilder(
@@ -181,12 +183,11 @@ class Session:
             )
             manifest = Manifest.joined(parts := build_parts(builder, executor, progress))
             watch.recorder.used.update(*map(dependencies_of, parts))
-            for part in parts:
-                tokens.update(part.about["tokens"])
+            tallied = about_parts(parts)
         if changed := first_changed(self.recipe.parts.files):
             self.store.forget_parts()  # Any of them may have read the new content.
             raise DataError(f"{changed} {_CHANGED}; run again")
-        self._publish(manifest, claim, watch, tokens)
+        self._publish(manifest, claim, watch, tallied)
 
     def _writer(self, claim: Claim) -> ShardWriter:
         return ShardWriter(
@@ -200,19 +201,25 @@ class Session:
         return Watch(self.recipe, self.store.root.path)
 
     def _write(
-        self, writer: ShardWriter, workers: Workers, watch: Watch, tokens: Counter[str]
+        self, writer: ShardWriter, workers: Workers, watch: Watch, tally: Tally
     ) -> Generator[Rows, None, None]:
         with closing(observed(jobs_of(self.upstream, workers), watch.recorder)) as jobs:
             for table, counts in writer.write(jobs, workers):
                 watch.check_servers()
-                tokens.update(tokens_in(table))
-                yield table, counts
+                yield self._noting(table, tally), counts
 
-    def _publish(self, manifest: Manifest, claim: Claim, watch: Watch, tokens: Counts) -> None:
+    def _noting(self, table: Columns, tally: Tally) -> Columns:
+        tally.add(table)
+        self.streamed = {tally.digest.rows: tally.digest.text}
+        return table
+
+    def _publish(
+        self, manifest: Manifest, claim: Claim, watch: Watch, tallied: dict[str, Any]
+    ) -> None:
         manifest = watch.finish(manifest, self._first_outputs, self.inner())
         if self.finished():  # Another writer came first, and its snapshot may have readers.
             return
-        about = {**about_recipe(self.recipe, claim.run), "tokens": dict(tokens), **manifest.about}
+        about = {**about_recipe(self.recipe, claim.run), **tallied, **manifest.about}
         about |= {"unrevised": True} if self.is_unrevised else {}
         manifest = replace(manifest, about=about)
         try:

@@ -70,6 +70,11 @@ class Stored(Source):
             return None
         return {name: "object" if kind == "arrays" else kind for name, kind in kinds.items()}
 
+    @property
+    def digests(self) -> dict[str, str]:
+        """Of its content, for saved state. Release 0.3.0 stored none."""
+        return self.manifest.about.get("digests", {})
+
     def describe(self) -> Facts:
         about = self.manifest.about
         layout = Layout(packed="pack" in about["stages"], padded_batches=about.get("padded", False))

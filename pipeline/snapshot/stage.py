@@ -177,9 +177,9 @@ class Snapshot(Transform, Storing):
     def stores(self) -> bool:
         return self.mode != "passthrough"
 
-    @cached_property
-    def last_written(self) -> dict[int, Table]:
-        return {}
+    @property
+    def written_so_far(self) -> dict[int, str]:
+        return self._session.streamed
 
     def reading_as_source(self, workers: Workers) -> Stage:
         return replace(self, source=self.built(workers))
@@ -225,9 +225,6 @@ class Snapshot(Transform, Storing):
             for table, counts in stream:
                 table, totals = _numbered(table, place.row, request), add_counts(totals, counts)
                 place = place.after(len(table))
-                if len(table):
-                    self.last_written.clear()
-                    self.last_written[place.row - 1] = table.take(slice(len(table) - 1, None))
                 yield Step(table, place)
         # Counts wait for the end, the one place where every pass has a step. A later stage that
         # resumes by reading its window again then misses none, and sees none twice.

@@ -1,4 +1,5 @@
 import json
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 import pytest
@@ -142,6 +143,54 @@ def test_an_edited_filter_that_keeps_other_rows_is_refused(later, tmp_path):
         return later(numbers.filter(lambda e: e["x"] % 2 == parity), tmp_path)
 
     assert refusal(state_after(keeping(0), 5), keeping(1))
+
+
+def without(dropped, count=600):
+    numbers = pipeline.from_arrays({"x": range(count), "ids": [[1, 2]] * count})
+    return numbers.filter(lambda e: e["x"] != dropped)
+
+
+@pytest.mark.parametrize(
+    "later",
+    [
+        lambda d, _: d,
+        lambda d, _: d.shuffle(),
+        lambda d, _: d.shuffle().batch(4).shard(2, 1),
+        lambda d, _: d.pack({"ids": 8}),
+        lambda d, _: d.pack({"ids": 7}, strategy="concat").map(dict).batch(2),
+        lambda d, folder: d.snapshot(folder),
+        lambda d, folder: d.snapshot(folder).shuffle(),
+    ],
+)
+def test_an_edited_filter_that_keeps_as_many_rows_is_refused(later, tmp_path):
+    state = state_after(later(without(5), tmp_path), 6)
+    assert "digest" in refusal(state, later(without(7), tmp_path))
+
+
+def test_an_edit_outside_the_window_is_refused_if_it_changes_a_held_out_set():
+    def training(dropped):
+        return without(dropped, 40_000).shuffle(buffer_size=200).skip(100)
+
+    state = state_after(training(5), 39_000)
+    for dropped in (6, None):
+        assert "held-out set would leak" in refusal(state, training(dropped))
+
+
+@pytest.mark.parametrize("in_parts", [False, True])
+def test_a_snapshot_is_compared_by_all_its_content(in_parts, tmp_path):
+    def stored(lines, **options):
+        lines = pipeline.read_text(write_lines(tmp_path / "a.txt", lines))
+        with ThreadPoolExecutor(1) as executor:
+            lines.snapshot(tmp_path / "cache", **options).build(executor if in_parts else None)
+        return pipeline.read_snapshot(tmp_path / "cache")
+
+    lines = [f"{number:07}" for number in range(3000)]
+    state = state_after(stored(lines), 50)
+    iterator = iter(stored(lines, mode="write"))
+    iterator.load_state_dict(state)
+    assert next(iterator)["text"] == lines[50]
+    lines[20], lines[70] = lines[70], lines[20]
+    assert "the digest of its" in refusal(state, stored(lines))
 
 
 def test_shuffled_passes_resume_on_another_number_of_ranks():

@@ -46,11 +46,18 @@ class Choose(Transform):
         return Numbering(self.upstream)
 
     def steps(self, request: Request, state: Any) -> Steps:
-        counted, kept = state or (None, 0)
+        counted, kept, *saved = state or (None, 0)
         above = with_first_filters(self, request)
         if not self.facts.keys_in_order:
             above = above._replace(order_epoch=0)
         total = self._numbering.total(Request(request.workers))
+        digest = self._numbering.digest
+        if digest and any(saved) and saved[0] != digest:
+            raise ValueError(
+                "the state does not fit this dataset: take or skip after shuffle chose from other"
+                f" examples (their digest was {saved[0]} and is now {digest}), so a held-out set"
+                " would leak. A function before it keeps other examples"
+            )
         self._check_same(total, self._numbering.total(above))
         stop = total if self.stop is None else self.stop
         for block, numbers, after in self._numbering.blocks(above, counted):
@@ -61,7 +68,7 @@ class Choose(Transform):
             kept += len(table)
             if above.epoch != request.epoch:
                 table = in_another_pass(table, request.epoch)
-            yield block.step(table)._replace(state=(after, kept))
+            yield block.step(table)._replace(state=(after, kept, digest))
         if request.chunks is None:
             self._check_same(self._kept_of(total), kept)
 

@@ -6,9 +6,10 @@ from contextlib import closing
 from typing import Any
 
 import numpy as np
+from xxhash import xxh3_64
 
 from pipeline.columns.spans import offsets_of, span_indices
-from pipeline.columns.table import CHUNK
+from pipeline.columns.table import CHUNK, PLACE
 from pipeline.engine.block import START, Block
 from pipeline.engine.progress import Progress
 from pipeline.engine.stage import Request, Stage
@@ -52,6 +53,7 @@ class Numbering:
     def __init__(self, stage: Stage) -> None:
         self._stage = stage
         self._counted: dict[tuple[int, int], np.ndarray] = {}
+        self.digest = ""  # Of the keys of the first pass, if it had to be counted.
 
     def total(self, request: Request) -> int:
         return int(self._first_rows(request)[-1]) if (rows := self._stage.length) is None else rows
@@ -61,12 +63,14 @@ class Numbering:
         varies = same_rows(self._stage).facts.varies_by_pass
         which = (request.epoch, request.redraw) if varies else (0, 0)
         if which not in self._counted:
-            if (chunks := ordered_chunks(self._stage)) is None:
-                sizes = np.array([count_rows(self._stage, request)])
-            else:
-                sizes = np.zeros(chunks.stop, np.int64)
-                for block in _counting_pass(self._stage, request):
-                    np.add.at(sizes, block.table.keys[:, CHUNK], 1)
+            chunks, digest = ordered_chunks(self._stage), xxh3_64()
+            sizes = np.zeros(1 if chunks is None else chunks.stop, np.int64)
+            for block in _counting_pass(self._stage, request):
+                keys = block.table.keys
+                np.add.at(sizes, keys[:, CHUNK] * (chunks is not None), 1)
+                digest.update(keys.take([CHUNK, PLACE], axis=1))
+            if self._stage.length is None:
+                self.digest = self.digest or digest.hexdigest()[:8]
             self._counted = {key: rows for key, rows in self._counted.items() if key == (0, 0)}
             self._counted[which] = offsets_of(sizes)
         return self._counted[which]

@@ -168,7 +168,7 @@ def test_an_outage_never_leaves_an_older_snapshot_as_the_latest(
     recipe("a1.txt").build()
     monkeypatch.setenv("PIPELINE_RETRY_SECONDS", "0.1")
     fail(proxy, "InternalError", "PUT [^?]*/latest$")
-    with pytest.raises(OSError, match="latest: .*gave up"):
+    with pytest.raises(OSError, match=r"latest: .*gave up"):
         recipe("a*.txt").build()
     proxy.fault = lambda request: None
     recipe("a*.txt").build()
