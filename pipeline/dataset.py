@@ -287,15 +287,13 @@ class Dataset:
         A hash of the columns `by`, or of all, decides an example's part. So equal examples fall in
         one part, and stay there when the data is reordered or grows.
         """
-        from pipeline.stages.prepare.split import Split, ranges_of
+        from pipeline.stages.prepare.split import parts_of
 
-        columns, parts = None if by is None else _column_set(by), {}
-        ranges = ranges_of(fractions)
+        stages = parts_of(self._stage, fractions, _column_set(by), whole("seed", seed, None))
+        parts = {name: self._then(stage) for name, stage in stages.items()}
         text = call_text("split", (dict(fractions),), {"by": by, "seed": seed})
-        for name, (start, stop) in ranges.items():
-            stage = Split(self._stage, start, stop, columns, whole("seed", seed, None))
-            parts[name] = self._then(stage)
-            parts[name]._calls = (*self._calls, f"{text}[{name!r}]")
+        for name, part in parts.items():
+            part._calls = (*self._calls, f"{text}[{name!r}]")
         return parts
 
     @printed_as_called
@@ -303,7 +301,7 @@ class Dataset:
         """Keeps the first of the examples that are equal in the columns `by`, or in all."""
         from pipeline.stages.prepare.deduplicate import Deduplicate
 
-        return self._then(Deduplicate(self._stage, None if by is None else _column_set(by)))
+        return self._then(Deduplicate(self._stage, _column_set(by)))
 
     # Objectives.
 
@@ -589,8 +587,8 @@ def _processes(count: int | None) -> int | None:
     return optional_whole("processes", count, 0)
 
 
-def _column_set(names: str | Iterable[str]) -> tuple[str, ...]:
-    return tuple(sorted(set(_names(names))))
+def _column_set(names: str | Iterable[str] | None) -> tuple[str, ...] | None:
+    return None if names is None else tuple(sorted(set(_names(names))))
 
 
 def _names(names: str | Iterable[str]) -> tuple[str, ...]:

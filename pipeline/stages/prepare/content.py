@@ -16,6 +16,7 @@ from collections.abc import Mapping, Sequence
 from datetime import date, time, timedelta
 from decimal import Decimal
 from math import prod
+from pathlib import PurePath
 from typing import Any
 from uuid import UUID
 
@@ -117,6 +118,8 @@ def _of_value(value: Any) -> int:
         return xxh3_64_intdigest(b"", _NULL)
     if isinstance(value, _KNOWN_BY_THEIR_TEXT):
         return _of_value(str(value))
+    if isinstance(value, PurePath):
+        return _of_value(value.as_posix())
     if isinstance(value, int | np.integer | np.bool_):
         return _of_value(str(int(value)))
     if isinstance(value, float | np.floating):

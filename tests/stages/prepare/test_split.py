@@ -1,5 +1,6 @@
 import json
 import struct
+from pathlib import PurePosixPath
 
 import numpy as np
 import pytest
@@ -128,3 +129,29 @@ def test_mistakes_are_refused():
         pipeline.DataError, match=r"1: split cannot compare the set in column 'odd'"
     ):
         list(dataset.split(HALVES)["a"])
+
+
+def test_a_part_that_is_split_again_is_divided_in_the_new_fractions():
+    def train(dataset):
+        return dataset.split({"train": 0.8, "test": 0.2})["train"]
+
+    numbers, others = (pipeline.from_arrays({"x": np.arange(n, n + 5000)}) for n in (0, 5000))
+    for part in (
+        train(numbers),
+        train(train(numbers).map(dict)),
+        pipeline.concatenate([train(numbers), train(others)]),
+    ):
+        sizes = [len(list(each)) for each in part.split({"train": 0.9, "dev": 0.1}).values()]
+        assert sum(sizes) == len(list(part))
+        assert sizes[1] / sum(sizes) == pytest.approx(0.1, abs=0.02)
+
+    # Adding a part of another corpus leaves the first corpus's held-out set as it was.
+    grown = train(pipeline.concatenate([numbers, train(others)]))
+    assert [e["x"] for e in grown if e["x"] < 5000] == [e["x"] for e in train(numbers)]
+
+
+def test_a_path_falls_in_the_part_of_its_text():
+    texts = pipeline.from_arrays({"path": [f"clips/{number}.wav" for number in range(40)]})
+    paths = texts.map(lambda example: {"path": PurePosixPath(example["path"])})
+    found = [[str(e["path"]) for e in d.split({"a": 0.5, "b": 0.5})["a"]] for d in (texts, paths)]
+    assert found[0] == found[1]
