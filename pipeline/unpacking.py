@@ -27,11 +27,15 @@ def unpack(
     are returned whole. Their shape is [rows, ...], or [rows, segments, ...] for a packed batch.
     A list with one entry for each example that `unpack` returns will also do.
     """
+    if any(isinstance(value, Mapping) for value in batch.values()):
+        raise TypeError("unpack takes a flat dict of arrays, as batch() and bucket() give")
     batch = {name: np.asarray(array) for name, array in batch.items()}
     segments = {name: batch[name + SEGMENT_IDS] for name in batch if name + SEGMENT_IDS in batch}
     derived = {name + suffix for name in segments for suffix in (SEGMENT_IDS, SEGMENT_POS)}
     columns = {name: batch[name] for name in batch if name not in {*derived, EXAMPLE_MASK}}
-    if any(ids.ndim != 2 for ids in segments.values()):
+    # A converter renames the columns, but its segment ids still tell examples from padding.
+    marks = [batch[name] for name in batch if name.endswith((SEGMENT_IDS, "_segmentation"))]
+    if any(ids.ndim != 2 for ids in marks):
         raise ValueError("unpack takes a batch, not one row; call batch() after pack()")
     if like is not None and like not in segments:
         raise ValueError(f"unpack: like= must be one of {[*segments]}, not {like!r}")
@@ -40,12 +44,7 @@ def unpack(
         columns |= {name: np.asarray(array) for name, array in outputs.items()}
 
     mask = batch.get(EXAMPLE_MASK)
-    if mask is not None:
-        counts = mask.reshape(len(mask), -1).sum(axis=1)
-    else:
-        counts = np.max([ids.max(axis=1, initial=0) for ids in segments.values()] or [[0]], axis=0)
-        if columns.keys() - segments.keys() and counts.max(initial=0) <= 1:  # Nothing is packed.
-            counts = np.ones(len(next(iter(columns.values()))), np.int64)
+    counts = _examples_by_row(batch, marks)
     first = offsets_of(counts)
 
     values: dict[str, Any] = {}
@@ -67,20 +66,36 @@ def unpack(
                 " pass it in the second argument; otherwise leave it out of the batch"
             )
     is_packed = (mask is not None and mask.ndim == 2) or counts.max(initial=0) > 1
+    slots = mask.shape[1] if mask is not None and mask.ndim == 2 else counts.max(initial=0)
     for name, entries in by_column("per_example", per_example).items():
-        values[name] = _whole_entries(name, entries, counts, is_packed)
+        values[name] = _whole_entries(name, entries, counts, slots if is_packed else None)
     return [dict(zip(values, row, strict=True)) for row in zip(*values.values(), strict=True)]
 
 
-def _whole_entries(name: str, entries: Any, counts: np.ndarray, is_packed: bool) -> list[Any]:
-    """The entry of each example, for a batch whose row r holds `counts[r]` examples."""
+def _examples_by_row(batch: Mapping[str, np.ndarray], marks: list[np.ndarray]) -> np.ndarray:
+    if (mask := batch.get(EXAMPLE_MASK)) is not None:
+        return mask.reshape(len(mask), -1).sum(axis=1)
+    if not marks:
+        return np.ones(len(next(iter(batch.values()))), np.int64)
+    counts = np.max([ids.max(axis=1, initial=0) for ids in marks], axis=0)
+    by_token = {ids.shape for ids in marks}
+    by_example = (batch[name].shape[:2] not in by_token for name in batch if name != "loss_tokens")
+    # Such columns come with a mask if there is padding, so a row without tokens is an example.
+    return np.ones_like(counts) if any(by_example) and counts.max(initial=0) <= 1 else counts
+
+
+def _whole_entries(name: str, entries: Any, counts: np.ndarray, slots: int | None) -> list[Any]:
+    """The entry of each example, if row r holds `counts[r]` examples, or `slots` when packed."""
     entries = np.asarray(entries) if hasattr(entries, "__array__") else entries
     rows, total = list(enumerate(counts.tolist())), int(counts.sum())
-    size = _size(entries)
+    size, is_packed = _size(entries), slots is not None
     if size == len(rows) and not is_packed:
         return [entries[row] for row, count in rows if count]
-    if size == len(rows) and all(_size(entries[row]) >= count for row, count in rows):
-        return [entries[row][segment] for row, count in rows for segment in range(count)]
+    if size == len(rows):
+        widths = [(_size(entries[row]), count) for row, count in rows]
+        # With as many examples as rows, only an exact width tells these from a flat list of ids.
+        if all(w in (count, slots) or (w > count and size != total) for w, count in widths):
+            return [entries[row][segment] for row, count in rows for segment in range(count)]
     if size == total:
         return list(entries)
     shape = f"[{len(rows)}, {counts.max()}, ...]" if is_packed else f"[{len(rows)}, ...]"

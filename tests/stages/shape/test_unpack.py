@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from helpers import column, sequences_of
 
-from pipeline import from_arrays, unpack
+from pipeline import from_arrays, maxtext_inputs, t5x_inputs, unpack, with_decoder_inputs
 
 EXAMPLES = from_arrays({"ids": sequences_of([2, 1, 3])})
 
@@ -33,3 +33,26 @@ def test_results_of_another_shape_are_refused(wrong):
     (batch,) = EXAMPLES.pack({"ids": 3}, strategy="ordered").batch(2)
     with pytest.raises(ValueError, match=r"\[2, 2, \.\.\.\].* 3 examples"):
         unpack(batch, per_example={"score": wrong})
+
+
+@pytest.mark.parametrize(("lengths", "rows"), [([3, 3], 2), ([1, 2], 2)])
+def test_a_flat_list_comes_back_whole_when_there_are_as_many_examples_as_rows(lengths, rows):
+    packed = from_arrays({"ids": sequences_of(lengths)}).enumerate().pack({"ids": 3})
+    (batch,) = packed.batch(rows, pad_remainder=True)
+    generated = [[7, 7, 2], [8, 8, 8, 2]]
+    scores = np.where(batch["example_mask"], 0.5, 9.0)
+    found = unpack(batch, per_example={"generated": generated, "score": scores})
+    assert column(found, "generated") == generated
+    assert column(found, "score") == [0.5, 0.5]
+
+
+@pytest.mark.parametrize("convert", [t5x_inputs, maxtext_inputs, with_decoder_inputs])
+def test_after_a_converter_neither_padding_nor_a_packed_row_passes_for_an_example(convert):
+    examples = EXAMPLES.map(
+        lambda e: {"src": e["ids"], "tgt": e["ids"]} if convert is t5x_inputs else e
+    )
+    (batch,) = examples.batch(4, pad_remainder=True).map(convert)
+    assert column(unpack(batch, per_example={"text": [*"abcd"]}), "text") == [*"abc"]
+    (batch,) = examples.pack(dict.fromkeys(examples.spec, 8)).batch(1).map(convert)
+    with pytest.raises(ValueError, match="no segment ids of its own"):
+        unpack(batch)
