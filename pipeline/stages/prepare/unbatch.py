@@ -48,10 +48,13 @@ class Unbatch(Transform):
     def describe(self) -> Facts:
         given = self.upstream.facts
         layout = given.layout._replace(padded_batches=False, has_fillers=False)
+        # The examples get back their own pad values, such as the one that `labels` must have.
+        before = self._batch_stages[-1].inputs
+        fills = before[0].facts.layout.fills if before else {}
         return given.inherited(
             level="rows" if given.layout.packed else "examples",
             kinds=None,
-            layout=layout if layout.packed else Layout(),
+            layout=layout if layout.packed else Layout(fills),
             shuffled=False,  # The rows of a batch are still neighbours.
             reads_values=True,
             input_order="any" if given.endless else "needed",

@@ -185,3 +185,8 @@ def test_mistakes_fail_where_they_are_written(tokenizer):
     }.items():
         with pytest.raises(ValueError, match=message):
             mistake()
+
+
+def test_labels_are_still_ignored_on_padding_after_batching_again(tokenizer):
+    (batch,) = texts([1, 9]).mask_tokens(tokenizer).batch(1).unbatch().batch(2)
+    assert batch["labels"][0, 2:].tolist() == [-100] * 8
