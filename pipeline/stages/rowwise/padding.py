@@ -12,8 +12,8 @@ from pipeline.engine.facts import Facts
 from pipeline.engine.stage import Stage
 from pipeline.stages.rowwise.calling import with_note
 
-# Columns that are 0 on padding, or 1 for Lingvo's paddings, and so keep it out of a loss.
-_LOSS_MASK = re.compile(r"weight|loss_mask|paddings")
+_LOSS_MASK = re.compile(r"weight|loss_mask")  # Where these are 0, a row stays out of the loss.
+_LABELS = re.compile(r"labels?")
 
 
 def call_guarded(stage: Stage, function: Callable[[Any], Any], batch: dict[str, Any]) -> Any:
@@ -22,23 +22,30 @@ def call_guarded(stage: Stage, function: Callable[[Any], Any], batch: dict[str, 
     A function that drops the marks may well have applied them, as `huggingface_inputs` does. So it
     is called again with the padding marked as data. If nothing changes, it has ignored them.
     """
-    unmarked = _with_padding_as_data(batch, stage.facts)
+    if (padding := _padding_of(batch, stage.facts)) is None:
+        return function(batch)
+    unmarked = deepcopy(dict(batch))
+    for name in (marks := _marks(batch)):
+        unmarked[name][padding] = 1
     try:
         result = function(batch)
     except Exception as error:
-        if unmarked is not None:
-            note = f"shard added rows of padding, such as blank paths; {_marks(unmarked)} mark them"
-            with_note(error, note)
+        with_note(error, f"shard added rows of padding, such as blank paths; {marks} mark them")
         raise
-    if unmarked is None or not isinstance(result, Mapping) or _has_marks(result, stage.facts):
+    if not isinstance(result, Mapping) or _has_marks(result, padding):
         return result
-    result, marks = deepcopy(result), " or ".join(map(repr, _marks(unmarked)))
-    if _equal(result, function(unmarked)):
+    # An example's label counts whatever its tokens are, so marks on those do not cover it.
+    labels = _example_labels(result, unmarked)
+    if any(name in stage.facts.layout.fills for name in labels or result):
+        return result
+    result, again = deepcopy(result), function(unmarked)
+    compared = {*result, *again} - ({"attention_mask"} if labels else set())
+    if all(_equal(result.get(name), again.get(name)) for name in compared):
         raise ValueError(
             f"{stage.name}: shard filled a step with rows of padding, and the result,"
             f" {list(result)}, no longer shows which they are, so they would be taken for examples."
-            f" Keep {marks} and mask the loss with it, or pass drop_remainder=True to both batch"
-            " and shard"
+            f" Keep {' or '.join(map(repr, marks))} and mask the loss with it, or pass"
+            " drop_remainder=True to both batch and shard"
         )
     return result
 
@@ -47,13 +54,8 @@ def _marks(batch: Mapping[str, Any]) -> list[str]:
     return [name for name in batch if name == EXAMPLE_MASK or name.endswith(SEGMENT_IDS)]
 
 
-def _has_marks(result: Mapping[str, Any], given: Facts) -> bool:
-    kept = (_LOSS_MASK.search(str(name)) or name in given.layout.fills for name in result)
-    return EXAMPLE_MASK in result or any(kept)
-
-
-def _with_padding_as_data(batch: Mapping[str, Any], given: Facts) -> dict[str, Any] | None:
-    """A copy whose marks say that every row holds an example, or None if each one does."""
+def _padding_of(batch: Mapping[str, Any], given: Facts) -> Any:
+    """An index of the batch's rows of padding, or of a whole packed row. None if there are none."""
     if not (marks := _marks(batch)):
         return None
     rows = len(batch[marks[0]]) if given.level == "batches" else 1
@@ -62,10 +64,28 @@ def _with_padding_as_data(batch: Mapping[str, Any], given: Facts) -> dict[str, A
         is_padding &= ~np.reshape(batch[name], (rows, np.size(batch[name]) // max(rows, 1))).any(1)
     if not is_padding.any():
         return None
-    unmarked = deepcopy(dict(batch))
-    for name in marks:
-        unmarked[name][is_padding if given.level == "batches" else ...] = 1
-    return unmarked
+    return is_padding if given.level == "batches" else ...
+
+
+def _has_marks(result: Mapping[str, Any], padding: Any) -> bool:
+    """Whether the result has `example_mask`, Lingvo's paddings, or weights of 0 on the padding."""
+    if EXAMPLE_MASK in result or any("paddings" in str(name) for name in result):
+        return True
+    weights = (np.asarray(result[name]) for name in result if _LOSS_MASK.search(str(name)))
+    # Weights that were laid out anew no longer show which rows are which, and are trusted.
+    return any(
+        (padding is not ... and each.shape[:1] != padding.shape) or not each[padding].any()
+        for each in weights
+    )
+
+
+def _example_labels(result: Mapping[str, Any], batch: Mapping[str, Any]) -> list[str]:
+    """The result's columns of labels that belong to whole examples, and not to tokens."""
+    by_example = {name for name in batch if name + SEGMENT_IDS not in batch}
+    labels = [name for name in result if _LABELS.fullmatch(str(name)) and EXAMPLE_MASK in batch]
+    return [
+        n for n in labels if n in by_example or np.shape(result[n]) == batch[EXAMPLE_MASK].shape
+    ]
 
 
 def _equal(first: Any, second: Any) -> bool:

@@ -1,13 +1,24 @@
 """Turns the dicts that a user's function returns into columns."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
 from pipeline.columns.conversion import REUSABLE, as_column, detached
-from pipeline.columns.misfits import MISFITS, passed_through, renamed_misfits
+from pipeline.columns.misfits import (
+    MISFITS,
+    add_misfits,
+    no_misfits,
+    passed_through,
+    renamed_misfits,
+    with_blanks,
+)
 from pipeline.columns.table import Columns
-from pipeline.columns.values import Column, object_column
+from pipeline.columns.values import Column, kind_of, object_column
 from pipeline.engine.stage import Stage
+from pipeline.errors import DataError
 from pipeline.stages.rowwise.dtypes import (
     DtypeChange,
     batches_with_settled_dtype,
@@ -85,6 +96,11 @@ def tables_of(
             else:
                 fixed = keeps_shapes and kinds.get(name) == "fixed" and shapes[name].shape != ()
                 column = as_column(name, values, fixed=fixed)
+                if stage.facts.level == "examples" and kind_of(column) == "object":
+                    column, nulls = _numbers_apart_from_nulls(name, column, fixed)
+                    if len(nulls):
+                        misfits = no_misfits(len(results)) if misfits is None else misfits
+                        add_misfits(misfits, nulls, [{name: None}] * len(nulls))
                 columns[name] = with_settled_dtype(stage.settled, name, column)
     except DtypeChange as change:
         if odd := change.row:
@@ -94,3 +110,17 @@ def tables_of(
     if misfits is not None:
         columns[MISFITS] = misfits
     yield Columns(columns, inputs.keys).with_members(inputs.members)
+
+
+def _numbers_apart_from_nulls(name: str, objects: Any, fixed: bool) -> tuple[Column, np.ndarray]:
+    """The column with blanks for None, and their rows, if that makes it a column of numbers.
+
+    Otherwise one None would turn its whole block into objects, even after a filter removed it.
+    """
+    is_null = np.array([value is None for value in objects])
+    if is_null.any() and not is_null.all():
+        with suppress(DataError):  # Arrays of different shapes.
+            column = as_column(name, objects[~is_null].tolist(), fixed=fixed)
+            if kind_of(column) in ("fixed", "sequence"):
+                return with_blanks(column, is_null), np.flatnonzero(is_null)
+    return objects, np.zeros(0, np.int64)

@@ -34,6 +34,18 @@ def test_functions_of_blocks_and_of_batches_keep_one_dtype_too():
             list(dataset)
 
 
+@pytest.mark.parametrize("value", [np.int32(3), np.ones(3, np.int32)])
+def test_a_result_of_none_leaves_the_other_examples_their_dtype(value):
+    some = NUMBERS.map(lambda e: {**e, "y": None if e["x"] % 700 == 1 else value})
+    assert [e["x"] for e in some if e["y"] is None] == [1, 701, 1401]
+    kept = some.filter(lambda e: e["y"] is not None)
+    for batches in (kept.batch(50), kept.shuffle().bucket(max_tokens=90, by="y")):
+        assert {batch["y"].dtype.name for batch in batches} == {"int32"}
+        assert sum(len(batch["y"]) for batch in batches) == 1997
+    with pytest.raises(DataError, match=r"example 1: 'y' is null.*filter"):
+        list(some.batch(50))
+
+
 def test_a_mixture_has_one_dtype_after_its_wider_source_has_ended():
     narrow, wide = (from_arrays({"x": np.zeros(n, t)}) for n, t in ((40_000, "i2"), (5, "i8")))
     assert {batch["x"].dtype.name for batch in pipeline.mix([narrow, wide]).batch(500)} == {"int64"}
@@ -49,6 +61,13 @@ SEQUENCES = from_arrays({"ids": [[5, 6]] * 9})
         LABELLED.map(lambda b: {"input_ids": b["input_ids"], "labels": b["labels"]}),
         LABELLED.map(lambda b: {k: v for k, v in b.items() if k in ("input_ids", "labels")}),
         LABELLED.map(lambda b, rng: {"labels": b["labels"] + rng.random()}, seed=0),
+        LABELLED.map(lambda b: {"labels": b["labels"], "class_weight": 0.5 + b["labels"]}),
+        LABELLED.map(
+            lambda b: {"labels": b["labels"], "attention_mask": b["input_ids_segment_ids"]}
+        ),
+        LABELLED.unbatch()
+        .batch(4, pad_values={"input_ids": 1})
+        .map(lambda b: {k: b[k] for k in ("input_ids", "labels")}),
         SEQUENCES.batch(4).select("ids"),
         SEQUENCES.pack({"ids": 2}).map(lambda row: {"ids": row["ids"]}),
     ],
@@ -63,6 +82,11 @@ def test_a_function_may_keep_the_marks_or_apply_them():
     assert [b["example_mask"].sum() for b in kept.shard(2, 1)] == [4, 0]
     applied = LABELLED.map(lambda b: {"labels": np.where(b["example_mask"], b["labels"], -100)})
     assert [b["labels"].max() for b in applied.shard(2, 1)] == [1, -100]
+    filled = LABELLED.unbatch().batch(4, pad_values={"labels": -100})
+    labels = filled.map(lambda b: {"labels": b["labels"]})
+    assert [b["labels"].max() for b in labels.shard(2, 1)] == [1, -100]
+    weighted = LABELLED.map(lambda b: {"labels": b["labels"], "weights": 0.5 * b["labels"]})
+    assert [b["weights"].max() for b in weighted.shard(2, 1)] == [0.5, 0]
 
 
 @pytest.mark.parametrize(
