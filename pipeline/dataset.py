@@ -1,6 +1,6 @@
 """The chained interface: each method checks its arguments and adds a stage.
 
-The modules of optional features load inside their methods, to keep `import pipeline` quick.
+Each method imports its own stage, to keep `import pipeline` quick.
 """
 
 from __future__ import annotations
@@ -12,23 +12,11 @@ import numpy as np
 
 from pipeline.columns.values import Spec
 from pipeline.engine.checks import by_column, optional_whole, positive, whole
-from pipeline.engine.stage import Request, Stage, outputs_of, slice_of
+from pipeline.engine.stage import Stage
 from pipeline.engine.threads import Workers
-from pipeline.iteration.outputs import ReadAhead, gathered_blocks, handed_over
+from pipeline.iteration.outputs import ReadAhead
 from pipeline.printing import INDENT, call_text, printed_as_called
 from pipeline.sources.files.finding import PathLike
-from pipeline.stages.order.cut import Skip, Take
-from pipeline.stages.order.enumerate import Enumerate
-from pipeline.stages.order.repeat import Repeat
-from pipeline.stages.order.shuffle import Shuffle
-from pipeline.stages.rowwise.base import Rename, Select
-from pipeline.stages.rowwise.functions import Filter, Map
-from pipeline.stages.rowwise.map_blocks import MapBlocks
-from pipeline.stages.shape.batch import Batch
-from pipeline.stages.shape.bucket import Bucket
-from pipeline.stages.shape.pack import Pack
-from pipeline.stages.shape.unpack import as_examples
-from pipeline.stages.shard.base import Shard
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -62,38 +50,28 @@ class Dataset:
 
     def blocks(self) -> Iterator[dict[str, Any]]:
         """The columns of some thousands of examples at a time; after batching, each batch."""
-        with Workers(self._ahead.threads) as workers:
-            stage = self._planned(workers)
-            for block in gathered_blocks(stage, Request(workers), self._ahead):
-                table = block.table.gather()
-                if stage.facts.level == "batches":
-                    yield from outputs_of(stage, table)
-                elif len(table):
-                    yield table.columns | table.late_columns
+        from pipeline.iteration.looking import blocks_of
+
+        return blocks_of(self._stage, self._ahead)
 
     @property
     def spec(self) -> dict[str, Spec]:
         """Each column's `dtype` and `shape` in one output, with None for a size that varies."""
-        with Workers(self._ahead.threads) as workers:
-            spec = self._planned(workers).spec()
-        return present(spec) if (present := self._stage.facts.present) else spec
+        from pipeline.iteration.looking import spec_of
+
+        return spec_of(self._stage, self._ahead)
 
     def __len__(self) -> int:
         """For packed and bucketed data this plans a whole pass, from the lengths alone."""
-        from pipeline.iteration.skipping import length_of
+        from pipeline.iteration.looking import count_of
 
-        with Workers(self._ahead.threads) as workers:
-            return length_of(self._planned(workers), Request(workers))
+        return count_of(self._stage, self._ahead)
 
     def __getitem__(self, index: int) -> Any:
         """One output of a snapshot or of arrays, also after `select`, `rename` or `batch`."""
-        stage, index = self._planned(), whole("the index", index, None)
-        if (length := stage.length) is not None:
-            if not -length <= index < length:
-                raise IndexError(f"index {index} is outside a dataset of {length}")
-            if (table := slice_of(stage, index % length, index % length + 1)) is not None:
-                return outputs_of(stage, handed_over(table))[0]
-        raise TypeError("this dataset can only be read in order; index read_snapshot() instead")
+        from pipeline.iteration.looking import output_at
+
+        return output_at(self._stage, whole("the index", index, None))
 
     def __bool__(self) -> bool:
         return True
@@ -149,6 +127,8 @@ class Dataset:
         `threads` suit a function that releases the GIL, and `processes` one that holds it. Neither
         changes the output.
         """
+        from pipeline.stages.rowwise.functions import Map
+
         options = _call_options(seed, threads)
         return self._then(Map(self._stage, fn, *options, processes=_processes(processes)))
 
@@ -172,6 +152,9 @@ class Dataset:
         self, fn: Function, *, seed: int | None = None, threads: int | None = None
     ) -> Dataset:
         """As `map`, on the columns of many rows at once. `fn` must treat rows independently."""
+        from pipeline.stages.rowwise.functions import Map
+        from pipeline.stages.rowwise.map_blocks import MapBlocks
+
         stage = Map if self._stage.facts.level == "batches" else MapBlocks
         return self._then(stage(self._stage, fn, *_call_options(seed, threads)))
 
@@ -186,12 +169,16 @@ class Dataset:
         reason: str = "filter",
     ) -> Dataset:
         """Keeps the outputs for which `fn` is true. `stats` counts the rest under `reason`."""
+        from pipeline.stages.rowwise.functions import Filter
+
         options = *_call_options(seed, threads), reason
         return self._then(Filter(self._stage, fn, *options, processes=_processes(processes)))
 
     @printed_as_called
     def select(self, *columns: str | Iterable[str]) -> Dataset:
         """Keeps only these columns."""
+        from pipeline.stages.rowwise.base import Select
+
         names = tuple(name for each in columns for name in _names(each))
         if not names:
             raise ValueError("select needs at least one column")
@@ -200,11 +187,15 @@ class Dataset:
     @printed_as_called
     def rename(self, columns: Mapping[str, str] | None = None, /, **more: str) -> Dataset:
         """Renames columns, given as `{"old": "new"}` or `old="new"`, with their segment columns."""
+        from pipeline.stages.rowwise.base import Rename
+
         return self._then(Rename(self._stage, {**(columns or {}), **more}))
 
     @printed_as_called
     def enumerate(self, column: str = "index") -> Dataset:
         """Numbers the outputs from 0, in the order that they have here."""
+        from pipeline.stages.order.enumerate import Enumerate
+
         return self._then(Enumerate(self._stage, column))
 
     @printed_as_called
@@ -360,22 +351,30 @@ class Dataset:
 
         A window holds at most `buffer_size` outputs: by default 65,536, or 64 MiB if that is less.
         """
+        from pipeline.stages.order.shuffle import Shuffle
+
         size = optional_whole("buffer_size", buffer_size)
         return self._then(Shuffle(self._stage, whole("seed", seed, None), size))
 
     @printed_as_called
     def repeat(self, count: int | None = None) -> Dataset:
         """`count` passes, or endless ones. Each has a new order and new random draws."""
+        from pipeline.stages.order.repeat import Repeat
+
         return self._then(Repeat(self._stage, optional_whole("count", count, 0)))
 
     @printed_as_called
     def take(self, count: int) -> Dataset:
         """The first `count` outputs. Of a finite dataset, the same ones in every pass."""
+        from pipeline.stages.order.cut import Take
+
         return self._then(Take(self._stage, whole("count", count, 0)))
 
     @printed_as_called
     def skip(self, count: int) -> Dataset:
         """All but the first `count` outputs: exactly those that `take(count)` leaves out."""
+        from pipeline.stages.order.cut import Skip
+
         return self._then(Skip(self._stage, whole("count", count, 0)))
 
     @printed_as_called
@@ -386,6 +385,8 @@ class Dataset:
         part takes the same steps with the same shapes, and the last round is filled with batches
         of padding, or dropped. State saved then resumes on any number of shards.
         """
+        from pipeline.stages.shard.base import Shard
+
         count, index = whole("num_shards", num_shards), whole("index", index, 0)
         if index >= count:
             raise ValueError(f"shard: index must be below num_shards ({count}), not {index}")
@@ -485,6 +486,9 @@ class Dataset:
         sequence's last token. After a `map` of packed rows, each segment is an example again, or
         each row if the function returned no segment ids.
         """
+        from pipeline.stages.shape.pack import Pack
+        from pipeline.stages.shape.unpack import as_examples
+
         if not isinstance(lengths, Mapping) or not lengths:
             raise TypeError("pack needs a row length for each column, as in pack({'text': 512})")
         widths = {name: whole(f"the length of {name!r}", size) for name, size in lengths.items()}
@@ -530,6 +534,9 @@ class Dataset:
         `by` may also name a column of single numbers, such as durations. The bounds and
         `max_tokens` are then in its unit. `overlong` and `keep_eos` are as in `pack`.
         """
+        from pipeline.stages.shape.bucket import Bucket
+        from pipeline.stages.shape.unpack import as_examples
+
         return self._then(
             Bucket(
                 as_examples(self._stage),
@@ -561,6 +568,8 @@ class Dataset:
         pad_values: Mapping[str, float] | None = None,
     ) -> Dataset:
         """Stacks `size` consecutive outputs, padding sequences to the longest in the batch."""
+        from pipeline.stages.shape.batch import Batch
+
         return self._then(
             Batch(
                 self._stage,
