@@ -13,7 +13,7 @@ from pipeline.cli.terminal import note
 from pipeline.cli.tokenizer import NamedTokenizer, load_tokenizer
 from pipeline.columns.layout.losses import IDS, IGNORED, LABELS, LOSS_MASKS, LOSS_WEIGHTS
 from pipeline.dataset import Dataset
-from pipeline.stages.chat.records import ALPACA
+from pipeline.stages.chat.records import columns_read
 
 
 def add_input_arguments(parser: argparse.ArgumentParser, nargs: str = "+") -> None:
@@ -129,8 +129,9 @@ def _rendered(chosen: Chosen, named: NamedTokenizer, args: argparse.Namespace) -
 def _completed(chosen: Chosen, named: NamedTokenizer, args: argparse.Namespace) -> Dataset:
     """A prompt and an answer that are plain text need no template."""
     columns, tokenizer = chosen.columns, named.tokenizer
-    is_alpaca = tuple(columns) == ALPACA and not args.chat  # Its `input` would be lost.
-    if len(columns) != 2 or is_alpaca or set(columns) & set(chosen.sample.chats):
+    read = columns_read(tuple(columns), ())
+    loses_parts = any(any(chosen.sample.values.get(name, ())) for name in read[len(columns) :])
+    if len(columns) != 2 or loses_parts or set(columns) & set(chosen.sample.chats):
         raise ValueError(
             f"{args.files[0]} holds conversations, but the tokenizer {named.name} has no chat"
             " template. Pass a chat model's --tokenizer or a --chat-template, or choose columns"

@@ -17,18 +17,34 @@ Message = dict[str, Any]
 REASONING = "reasoning_content"
 REASONING_KEYS = (REASONING, "thinking", "reasoning")  # Templates differ in the one they read.
 STANDARD_KEYS = frozenset(("role", "content", "weight", REASONING, "tool_calls"))
+# Keys that only some templates read, and that hold a part of the conversation itself.
+# Each comes with the name under which `may_omit` can excuse it.
+OTHER_PARTS = {
+    **dict.fromkeys(("tools", "functions"), "tools"),
+    **dict.fromkeys(("tool_plan", "thought"), "reasoning"),
+    **dict.fromkeys(("function_calls", "tool_responses"), None),
+}
+MEDIA = ("image", "images", "image_url", "audio", "audios", "video", "videos")
 _LISTS = (list, tuple, np.ndarray)
 _ROLES = {
     "system": "system",
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bard", "bing", "model"), "assistant"),
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bard", "bing"), "assistant"),
+    **dict.fromkeys(("model", "ai", "bot", "chatbot"), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "function_response"), "tool"),
 }
 _CALLING_ROLES = ("function_call", "tool_call")  # In ShareGPT, the text of these is a call's JSON.
-_MEDIA = ("image", "images", "audio", "audios", "video", "videos")
+_TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
+_PART_KEYS = frozenset(("type", "text", "content", "value", "annotations", "cache_control"))
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
+_CALL_KEYS = frozenset(("name", "type", "id", "call_id", "index", *_ARGUMENT_KEYS))
 _PLAIN_ROLES = frozenset(("system", "user", "assistant"))
 # The keys by which other trainers leave a turn out of the loss, and the value that keeps it in.
-_MASKS = {"weight": True, "train": True, "training": True, "masked": False}
+_MASKS = {
+    **dict.fromkeys(("weight", "loss_weight", "loss", "loss_mask", "step_loss_mask"), True),
+    **dict.fromkeys(("train", "training"), True),
+    "masked": False,
+}
 
 
 class ConversationError(Exception):
@@ -37,6 +53,25 @@ class ConversationError(Exception):
 
 def is_learned(message: Message) -> bool:
     return message["role"] == "assistant" and message.get("weight", 1) == 1
+
+
+def is_message(value: Any) -> bool:
+    """Whether a value that may be any JSON is a message, with a role that is known."""
+    if not isinstance(value, Mapping) or value.keys().isdisjoint(
+        ("content", "value", "tool_calls")
+    ):
+        return False
+    speaker = str(value.get("role", value.get("from"))).strip().lower()
+    return speaker in (*_ROLES, *_CALLING_ROLES, "developer")
+
+
+def media_in(holder: Mapping[str, Any]) -> list[str]:
+    """The keys under which a record, a message or a part has pictures or sound."""
+    return [key for key in MEDIA if key in holder and _is_filled(holder[key])]
+
+
+def _is_filled(value: Any) -> bool:
+    return len(value) > 0 if hasattr(value, "__len__") else value is not None
 
 
 def decoded(value: Any) -> Any:
@@ -122,12 +157,15 @@ def _standard_message(given: Any, place: str, has_filler: bool) -> Message:
         raise ConversationError(
             f"{place} is from {shown(speaker)}; map() that to 'system', 'human', 'gpt' or 'tool'"
         )
-    if media := [key for key in _MEDIA if key in message and np.size(message[key])]:
+    if media := media_in(message):
         raise ConversationError(f"{place} has {media[0]!r}, and only text can be tokenized")
     texts = [message.pop(key) for key in ("content", "value", "refusal") if key in message]
     calls = [message.pop(key) for key in ("tool_calls", "function_call") if key in message]
     thoughts = [message.pop(key) for key in REASONING_KEYS if key in message]
-    if not (texts or calls or thoughts):
+    for key in ("thinking_blocks", "reasoning_details"):  # These often repeat the reasoning.
+        if key in message and not any(map(_is_filled, thoughts)):
+            texts.append(message.pop(key))
+    if not (texts or calls or thoughts or "function_calls" in message):
         raise ConversationError(f"{place} has no 'content'")
     role = _ROLES.get(spelled, speaker)
     if spelled in _CALLING_ROLES:
@@ -136,7 +174,7 @@ def _standard_message(given: Any, place: str, has_filler: bool) -> Message:
     for text in texts:
         if role in ("tool", "ipython") and not (isinstance(text, str) or _is_parts(text)):
             text = json.dumps(_nested(text, lambda _: has_filler), ensure_ascii=False, default=str)
-        message["content"] += _text_of(text, place, thoughts)
+        message["content"] += _text_of(text, place, thoughts, calls)
     if not all(isinstance(thought, str) for thought in thoughts):
         raise ConversationError(f"the reasoning of {place} must be text, not {shown(thoughts)}")
     if reasoning := "".join(dict.fromkeys(thoughts)):  # Some files repeat it under two keys.
@@ -145,25 +183,37 @@ def _standard_message(given: Any, place: str, has_filler: bool) -> Message:
         if role != "assistant":
             raise ConversationError(f"{place} has 'tool_calls', but is not the assistant's")
         message["tool_calls"] = calls
-    masks = {key: message.pop(key) for key in _MASKS if key in message}
+    if len(message) == 2:
+        return message
+    is_masked = _is_masked(message, place)
+    message = {key: value for key, value in message.items() if key not in _MASKS}
+    return {**message, "weight": 0} if is_masked else message
+
+
+def _is_masked(holder: Mapping[str, Any], place: str) -> bool:
+    """Whether a message, or a part of its content, asks to be left out of the loss."""
+    if _is_filled(holder.get("train_detail")):
+        raise ConversationError(f"{place} has 'train_detail', but a turn is learned whole or not")
+    masks = {key: holder[key] for key in _MASKS if holder.get(key) is not None}
     for key, value in masks.items():
-        if value not in (0, 1):
+        if np.ndim(value) or value not in (0, 1):
             raise ConversationError(f"the {key!r} of {place} must be 0 or 1, not {shown(value)}")
-        if value != _MASKS[key]:
-            message["weight"] = 0
-    return message
+    return any(value != _MASKS[key] for key, value in masks.items())
 
 
 def _is_parts(content: Any) -> bool:
     """Whether a tool's result is a list of content parts, and not a list of its own values."""
-    kinds = ("text", "input_text", "output_text", "image", "image_url")
-    return isinstance(content, _LISTS) and any(
-        isinstance(part, Mapping) and part.get("type") in kinds for part in content
-    )
+
+    def is_part(part: Any) -> bool:
+        if not isinstance(part, Mapping) or part.get("type") not in (*_TEXT_TYPES, *MEDIA):
+            return False
+        return part["type"] in MEDIA or all(k in _PART_KEYS or part[k] is None for k in part)
+
+    return isinstance(content, _LISTS) and any(map(is_part, content))
 
 
-def _text_of(content: Any, place: str, thoughts: list[Any]) -> str:
-    """The text parts of a content, joined. Its reasoning parts are added to `thoughts`."""
+def _text_of(content: Any, place: str, thoughts: list[Any], calls: list[Any]) -> str:
+    """The text parts of a content, joined. Its other parts are added to `thoughts` or `calls`."""
     if isinstance(content, str):
         return str(content)
     if not isinstance(content, (*_LISTS, Mapping)):
@@ -173,13 +223,19 @@ def _text_of(content: Any, place: str, thoughts: list[Any]) -> str:
     texts: list[str] = []
     for number, part in enumerate([content] if isinstance(content, Mapping) else content, 1):
         part = part if isinstance(part, Mapping) else {"text": part}
-        kind = part.get("type") or "text"
-        found = (part.get(key) for key in ("text", str(kind), "content", "value"))
+        kind = str(next(iter(media_in(part)), part.get("type") or "text")).partition(".")[0]
+        if _is_masked(part, f"part {number} of {place}"):
+            raise ConversationError(
+                f"part {number} of {place} is masked, but a turn is learned whole or not"
+            )
+        found = (part.get(key) for key in ("text", kind, "content", "value"))
         text = next((each for each in found if isinstance(each, str)), None)
-        if text is not None and kind in ("text", "input_text", "output_text", "refusal"):
+        if text is not None and kind in _TEXT_TYPES:
             texts.append(text)
         elif text is not None and kind in REASONING_KEYS:
             thoughts.append(text)
+        elif kind in ("tool_call", "tool_use"):
+            calls.append(text or part.get(kind) or part)
         else:
             raise ConversationError(
                 f"part {number} of the content of {place} is not text: {shown(dict(part))}"
@@ -195,8 +251,12 @@ def _standard_calls(given: Any, place: str, has_filler: bool) -> list[dict[str, 
         function = decoded(call.get("function") or call) if isinstance(call, dict) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise ConversationError(f"tool call {number} of {place} has no 'name': {shown(call)}")
-        keys = ("arguments", "parameters", "args", "input")
+        keys = _ARGUMENT_KEYS
         arguments: Any = next((function[key] for key in keys if function.get(key)), {})
+        if not any(key in function for key in keys) and function.keys() - _CALL_KEYS:
+            raise ConversationError(
+                f"tool call {number} of {place} has no 'arguments': {shown(call)}"
+            )
         own = {"name": function["name"], "arguments": decoded(arguments)}
         rest = {k: v for k, v in call.items() if v is not None and k not in ("name", *keys)}
         standard.append({**rest, "type": "function", "function": own})

@@ -12,7 +12,13 @@ from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from pipeline.sources.bad_records import shown
-from pipeline.stages.chat.messages import REASONING, ConversationError, Message, decoded
+from pipeline.stages.chat.messages import (
+    OTHER_PARTS,
+    REASONING,
+    ConversationError,
+    Message,
+    decoded,
+)
 
 Span = tuple[int, int]  # Of characters.
 
@@ -183,13 +189,26 @@ def check_tools(text: str, tools: list[Any]) -> None:
                 )
 
 
-def _leaves(value: Any) -> Iterator[Any]:
-    """The keys and the single values in JSON's lists and dicts."""
+def check_other_parts(text: str, messages: list[Message], may_omit: Collection[str]) -> None:
+    """What a message holds under a key that only some templates read must be in the text."""
+    for number, message in enumerate(messages, 1):
+        for key in filter(OTHER_PARTS.__contains__, message):
+            part = OTHER_PARTS[key]
+            values = () if part in may_omit else _leaves(decoded(message[key]), keys=False)
+            if any(isinstance(v, str) and _end_of(v, text, 0, len(text)) is None for v in values):
+                raise ConversationError(
+                    f"the template leaves out the {key!r} of message {number}; pass a"
+                    f" chat_template= that reads it{f', or may_omit={[part]}' if part else ''}"
+                )
+
+
+def _leaves(value: Any, keys: bool = True) -> Iterator[Any]:
+    """The single values in JSON's lists and dicts, and perhaps the keys."""
     if isinstance(value, dict):
-        value = [each for pair in value.items() for each in pair]
+        value = [each for pair in value.items() for each in (pair if keys else pair[1:])]
     if isinstance(value, list):
         for each in value:
-            yield from _leaves(each)
+            yield from _leaves(each, keys)
     else:
         yield value
 

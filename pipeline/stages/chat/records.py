@@ -1,14 +1,33 @@
 """Finds the conversation in a record, in whichever columns its file keeps that."""
 
+import re
 from collections.abc import Container, Mapping
 from typing import Any
 
 from pipeline.sources.bad_records import shown
-from pipeline.stages.chat.messages import ConversationError, Message, decoded, standard_messages
+from pipeline.stages.chat.messages import (
+    ConversationError,
+    Message,
+    decoded,
+    is_message,
+    media_in,
+    standard_messages,
+)
 
-ALPACA = ("instruction", "output")
+INSTRUCTION, VARIABLES = "instruction", "chat_template_kwargs"
 # One column holds a whole conversation. Of two, the first is a prompt and the second is learned.
-LAYOUTS = (("messages",), ("conversations",), ("conversation",), ("prompt", "completion"), ALPACA)
+LAYOUTS = (
+    ("messages",),
+    ("conversations",),
+    ("conversation",),
+    ("prompt", "completion"),
+    (INSTRUCTION, "output"),
+    (INSTRUCTION, "response"),
+)
+_INPUTS = ("input", "context")  # They follow an instruction, in Alpaca and in Dolly.
+_SYSTEMS = ("system", "system_prompt")
+_PLACEHOLDER = re.compile(r"<(image|audio|video)>")
+_REPR = re.compile(r"\[\{'(role|content|from)': ['\"].*'(role|content|value)': ", re.DOTALL)
 
 
 def chat_columns(record: Mapping[str, Any]) -> tuple[str, ...]:
@@ -26,7 +45,13 @@ def layouts_among(names: Container[str]) -> list[tuple[str, ...]]:
 def columns_read(named: tuple[str, ...], names: Container[str]) -> tuple[str, ...]:
     """The columns that go into the conversation, given those that the user named, if any."""
     layout = named or next(iter(layouts_among(names)), ())
-    return (*layout, *(("input", "history") if layout == ALPACA else ()), "system", "tools")
+    own = (*_INPUTS, "history") if _is_instruction(layout) else ()
+    return (*layout, *own, *_SYSTEMS, "tools", "functions", VARIABLES)
+
+
+def _is_instruction(columns: tuple[str, ...]) -> bool:
+    """Whether the prompt is an instruction, to which other columns may belong."""
+    return len(columns) == 2 and columns[0] == INSTRUCTION and columns[1] not in _INPUTS
 
 
 def messages_of(
@@ -39,16 +64,31 @@ def messages_of(
     if len(columns) == 1:
         messages = standard_messages(record[columns[0]], from_arrow)
     else:
-        prompt = _alpaca_prompt(record) if columns == ALPACA else record[columns[0]]
-        messages = _prompt_and_completion(prompt, record[columns[1]], from_arrow)
-    if not (system := record.get("system")):
+        prompt, answer = record[columns[0]], record[columns[1]]
+        if _is_instruction(columns) and not isinstance(prompt, list):
+            prompt = _alpaca_prompt(record)
+            # The instruction may have asked for a conversation in JSON.
+            answer = [{"role": "assistant", "content": answer}] if type(answer) is str else answer
+        messages = _prompt_and_completion(prompt, answer, from_arrow)
+    if len(record) == len(columns):
         return messages
+    if (media := media_in(record)) and any(_PLACEHOLDER.search(m["content"]) for m in messages):
+        raise ConversationError(
+            f"the conversation refers to its {media[0]!r}, and only text can be tokenized. If you"
+            " give those to the model yourself, rename() the column"
+        )
+    for name in filter(record.get, _SYSTEMS):
+        messages = _after_system(messages, name, record[name])
+    return messages
+
+
+def _after_system(messages: list[Message], name: str, system: Any) -> list[Message]:
     (first,) = standard_messages([{"role": "system", "content": system}])
     if not messages or messages[0]["role"] != "system":
         return [first, *messages]
     if messages[0]["content"] != first["content"]:
         raise ConversationError(
-            "the column 'system' and message 1 are different system prompts; leave out one"
+            f"the column {name!r} and message 1 are different system prompts; leave out one"
         )
     return messages
 
@@ -69,20 +109,22 @@ def _side(value: Any, role: str) -> Any:
     found = decoded(value)
     found = [found] if isinstance(found, Mapping) else found
     first = found[0] if isinstance(found, list) and found else None
-    if isinstance(first, Mapping) and any(
-        {*keys} <= first.keys()
-        for keys in (("role", "content"), ("role", "tool_calls"), ("from", "value"))
-    ):
+    if is_message(first):
         return found
+    if isinstance(value, str) and _REPR.match(value):  # As pandas writes a list into a CSV.
+        raise ConversationError(
+            f"{shown(value)} is Python's repr of messages; save them as JSON, or map() it with"
+            " ast.literal_eval"
+        )
     is_text = isinstance(value, str) or not hasattr(value, "__len__")
     return [{"role": role, "content": value}] if is_text else value
 
 
 def _alpaca_prompt(record: Mapping[str, Any]) -> list[Message]:
-    """The pairs of `history`, then `instruction` and `input` with a blank line between them."""
-    texts = [text for name in ("instruction", "input") if (text := record.get(name)) is not None]
+    """The pairs of `history`, then the instruction and its input with a blank line between."""
+    texts = [text for name in (INSTRUCTION, *_INPUTS) if (text := record.get(name)) is not None]
     if not all(isinstance(text, str) for text in texts):
-        raise ConversationError(f"'instruction' and 'input' must be text, not {shown(texts)}")
+        raise ConversationError(f"the instruction and its input must be text, not {shown(texts)}")
     history = decoded(record.get("history")) or []
     if not isinstance(history, list) or not all(
         isinstance(pair, list) and len(pair) == 2 for pair in history

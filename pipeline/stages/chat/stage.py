@@ -15,7 +15,13 @@ from pipeline.engine.fields import ADDED
 from pipeline.sources.bad_records import skips_bad
 from pipeline.stages.chat.completion import WeightedIds
 from pipeline.stages.chat.messages import ConversationError, standard_tools
-from pipeline.stages.chat.records import LAYOUTS, columns_read, layouts_among, messages_of
+from pipeline.stages.chat.records import (
+    LAYOUTS,
+    VARIABLES,
+    columns_read,
+    layouts_among,
+    messages_of,
+)
 from pipeline.stages.chat.template import ChatTemplate
 
 _USUAL = "messages"  # As `column`, it stands for all the usual layouts.
@@ -73,11 +79,15 @@ class TokenizeChat(WeightedIds):
     def apply(self, table: Columns) -> tuple[Columns, Counts]:
         self._check_columns(table.kinds)
         from_arrow = self.facts.from_arrow
-        chats, bad, named, render = [], [], self._named, self.template.render
+        chats, bad, named = [], [], self._named
         for row, record in enumerate(table.rows()):
             try:
                 messages = messages_of(record, named, from_arrow)
-                runs = render(messages, standard_tools(record.get("tools"), from_arrow))
+                template, tools = self.template, record.get("tools")
+                tools = record.get("functions") if tools is None else tools
+                if variables := record.get(VARIABLES):
+                    template = template.with_variables(variables)
+                runs = template.render(messages, standard_tools(tools, from_arrow))
                 "".join(runs).encode()  # Half of a surrogate pair fails here, where it has a line.
                 chats.append(runs)
             except (ConversationError, UnicodeEncodeError) as error:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from pipeline.stages.chat.ids import Runs
 from pipeline.stages.chat.messages import (
+    OTHER_PARTS,
     REASONING,
     STANDARD_KEYS,
     ConversationError,
@@ -68,7 +69,8 @@ class Stencils:
                     texts.append(text)
                     continue
             elif "tool_calls" in message or any(
-                key in self._template for key in message.keys() - STANDARD_KEYS
+                key in OTHER_PARTS or key in self._template
+                for key in message.keys() - STANDARD_KEYS
             ):
                 return None
             cuts = {k: self._markup.cut(message[k]) for k in (REASONING, "content") if k in message}

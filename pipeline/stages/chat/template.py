@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import json
 from collections.abc import Collection, Iterator, Mapping
+from copy import copy
 from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
 
 from pipeline.engine.checks import one_of
+from pipeline.sources.bad_records import shown
 from pipeline.stages.chat.ids import ChatEncoder, Runs
 from pipeline.stages.chat.messages import (
     REASONING,
@@ -16,12 +18,14 @@ from pipeline.stages.chat.messages import (
     STANDARD_KEYS,
     ConversationError,
     Message,
+    decoded,
     is_learned,
 )
 from pipeline.stages.chat.parts import (
     Markup,
     Rendering,
     Span,
+    check_other_parts,
     check_tools,
     with_generation_marks,
     with_marks,
@@ -29,6 +33,8 @@ from pipeline.stages.chat.parts import (
 from pipeline.stages.chat.stencils import Stencils
 from pipeline.stages.chat.turns import TurnFinder
 from pipeline.tokenizers.files import digest
+
+_MOST_VARIED = 64
 
 
 class ChatTemplate:
@@ -58,18 +64,35 @@ class ChatTemplate:
         self._templates = [tokenizer.get_chat_template(template, t) for t in (None, list[Any]())]
         self._marked = list(map(with_generation_marks, self._templates))
         self._markup = Markup("".join(self._templates))
-        backend = tokenizer.backend_tokenizer
-        self.encoder = ChatEncoder(backend)
-        added = {t.content: t.special for t in backend.get_added_tokens_decoder().values()}
+        self.encoder = ChatEncoder(tokenizer.backend_tokenizer)
+        self._prepare()
+
+    def _prepare(self) -> None:
+        """Sets up what depends on the variables."""
+        tokenizer, self._varied = self._tokenizer, dict[str, ChatTemplate]()
+        tokens = tokenizer.backend_tokenizer.get_added_tokens_decoder().values()
+        added = {token.content: token.special for token in tokens}
         probe = partial(self._apply, self._templates[0], [])
         self._turns = TurnFinder(probe, added, tokenizer.eos_token)
         self._stencils = Stencils(
             self._templates[0],
-            {**tokenizer.special_tokens_map, **variables},
+            {**tokenizer.special_tokens_map, **self._variables},
             self._markup,
             self._for_template,
             partial(self._checked, tools=[]),
         )
+
+    def with_variables(self, given: Any) -> ChatTemplate:
+        """The template with one record's variables, which come before those of all records."""
+        if not isinstance(variables := decoded(given), Mapping):
+            raise ConversationError(f"'chat_template_kwargs' must be a dict, not {shown(given)}")
+        if (varied := self._varied.get(key := repr(variables))) is None:
+            varied, own = copy(self), {k: v for k, v in variables.items() if v is not None}
+            varied._variables = self._variables | own
+            varied._prepare()
+            if len(self._varied) < _MOST_VARIED:
+                self._varied[key] = varied
+        return varied
 
     def identity(self) -> dict[str, Any]:
         settings = [self._templates, self._tokenizer.special_tokens_map, self._variables]
@@ -116,6 +139,7 @@ class ChatTemplate:
         runs = [text[a:b] for a, b in pairwise([0, *(at for t in turns for at in t), len(text)])]
         if "tools" not in self._may_omit:
             check_tools("".join(runs[::2]), tools or self._variables.get("tools") or [])
+        check_other_parts(text, messages, self._may_omit)
         for index in rendering.quotes_json(messages, extents):
             result = messages[index]["content"]
             for quoted in {json.dumps(result), json.dumps(result, ensure_ascii=False)}:

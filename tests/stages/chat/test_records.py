@@ -167,3 +167,94 @@ def test_skipping_leaves_no_false_length(tokenizer):
     assert list(iter(dataset)) == []
     with pytest.raises(TypeError, match="no known length"):
         len(dataset)
+
+
+def rendered(tokenizer, folder, *records, **options):
+    examples = jsonl(folder, *records).tokenize_chat(tokenizer, **options)
+    return [(tokenizer.decode(each["ids"]), learned_runs(tokenizer, each)) for each in examples]
+
+
+@pytest.mark.parametrize("mask", [{"loss_weight": 0.0}, {"loss": False}, {"step_loss_mask": 0}])
+def test_other_trainers_masks_leave_a_turn_out(tokenizer, tmp_path, mask):
+    record = {"messages": [user("1"), assistant("Bad.", **mask), user("2"), assistant("Good.")]}
+    assert [runs for _, runs in rendered(tokenizer, tmp_path, *[record] * 3)] == [
+        ["Good.<|end|>"]
+    ] * 3
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"instruction": "Add.", "context": "2 + 2", "response": "Four.", "system": "Be brief."},
+        {"messages": [CHAT[1], {"role": "bot", "content": "Four."}], "system_prompt": "Be brief."},
+    ],
+)
+def test_other_names_for_the_parts(tokenizer, tmp_path, record):
+    assert rendered(tokenizer, tmp_path, record) == rendered(
+        tokenizer, tmp_path, {"messages": CHAT}
+    )
+
+
+def test_functions_are_tools_and_a_call_may_be_a_part(tokenizer, tmp_path):
+    part = {"type": "tool_call", "value": '{"name": "f", "arguments": {"a": 1}}'}
+    record = {"messages": [user("?"), assistant([part])], "functions": [{"name": "f"}]}
+    ((text, runs),) = rendered(tokenizer, tmp_path, record)
+    assert text.startswith('[{"name": "f"}]') and runs == ['f{"a": 1}<|end|>']
+
+
+def test_a_result_that_only_resembles_text_parts_keeps_its_keys(tokenizer, tmp_path):
+    found = [{"type": "text", "text": "x", "score": 3}]
+    chat = [user("?"), result(found), assistant("A")]
+    assert json.dumps(found) in rendered(tokenizer, tmp_path, {"messages": chat})[0][0]
+
+
+def test_an_answer_in_json_is_learned_as_it_is_written(tokenizer, tmp_path):
+    chat, money = json.dumps([user("Hi"), assistant("Ho")]), '{"from": "USD", "value": 3}'
+    records = [{"instruction": "?", "output": chat}, {"prompt": "?", "completion": money}]
+    learned = [runs for _, runs in rendered(tokenizer, tmp_path, *records)]
+    assert learned == [[f"{chat}<|end|>"], [f"{money}<|end|>"]]
+
+
+def test_a_records_own_variables_come_first(tokenizer, tmp_path):
+    plain = {"messages": CHAT}
+    records = [plain, {**plain, "chat_template_kwargs": {"mood": "sad"}}] * 3
+    found = rendered(
+        tokenizer, tmp_path, *records, chat_template="{{ mood }}" + TEMPLATE, mood="shy"
+    )
+    assert [text[:3] for text, _ in found] == ["shy", "sad"] * 3
+
+
+@pytest.mark.parametrize(
+    ("answer", "cause"),
+    [
+        (assistant("A", function_calls="f(a=1)"), "leaves out the 'function_calls' of message 2"),
+        (assistant("A", tool_plan="Plan."), "leaves out the 'tool_plan'"),
+        (assistant("A", thinking_blocks=[{"type": "thinking", "thinking": "T"}]), "the reasoning"),
+        (assistant("A", train_detail=[{"begin_offset": 0}]), "learned whole"),
+        (assistant([{"type": "text", "text": "A", "train": False}]), "part 1 of message 2 is mask"),
+        (assistant([{"text": "A", "image": "a.png"}]), "is not text"),
+        (assistant("", tool_calls=[{"name": "f", "params": {"a": 1}}]), "has no 'arguments'"),
+    ],
+)
+def test_what_would_be_lost_is_named_even_after_a_stencil(tokenizer, tmp_path, answer, cause):
+    records = [{"messages": [user("?"), each]} for each in [*[assistant("A")] * 3, answer]]
+    with pytest.raises(pipeline.DataError, match=f"line 4: .*{cause}"):
+        rendered(tokenizer, tmp_path, *records)
+
+
+def test_a_key_that_the_template_reads_is_kept(tokenizer, tmp_path):
+    record = {"messages": [user("?"), assistant(None, function_calls="f(a=1)")]}
+    template = TEMPLATE.replace("{{ m.content }}", "{{ m.content }}{{ m.function_calls }}")
+    assert rendered(tokenizer, tmp_path, record, chat_template=template)[0][1] == ["f(a=1)<|end|>"]
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        ({"prompt": repr([user("?")]), "completion": repr([assistant("A")])}, "Python's repr"),
+        ({"messages": [user("<image>?"), assistant("A")], "images": ["a.png"]}, "its 'images'"),
+    ],
+)
+def test_a_record_that_would_teach_the_wrong_thing_is_refused(tokenizer, tmp_path, record, cause):
+    with pytest.raises(pipeline.DataError, match=cause):
+        rendered(tokenizer, tmp_path, record)
