@@ -51,7 +51,7 @@ _INFERRED = "; the reading spec was inferred from the first records, so pass one
 class ReadingSpec:
     features: Features
     sequence_features: Features = field(default_factory=dict)
-    # Nobody chose an inferred spec, so a feature outside it is kept as a late key.
+    # Nobody chose an inferred spec, so what does not fit it is kept as a misfit.
     inferred: bool = False
 
     def __post_init__(self) -> None:
@@ -102,7 +102,7 @@ class ReadingSpec:
         decode: Callable[..., list[Named]],
         misfits: np.ndarray,
     ) -> Iterator[_FeatureValues]:
-        numbers = entries.numbers(list(features))
+        numbers, has_steps = entries.numbers(list(features)), decode is step_lists
         if self.inferred and len(others := np.flatnonzero(numbers < 0)):
             keys, invalid = as_text(entries.keys[others])
             records.malformed(entries.rows[others][invalid])
@@ -113,21 +113,24 @@ class ReadingSpec:
             else:
                 late = decode(records, entries, entries.numbers(names), len(names))
                 for name, named in zip(names, late, strict=True):
-                    _add_late(misfits, name, named, decode is step_lists)
+                    _add_as_stored(misfits, name, named, np.flatnonzero(named.present), has_steps)
         found = decode(records, entries, numbers, len(features))
         for (name, feature), named in zip(features.items(), found, strict=True):
-            yield _FeatureValues(records, named, name, feature, self.inferred)
+            own = misfits if self.inferred and not has_steps else None
+            yield _FeatureValues(records, named, name, feature, self.inferred, own)
 
 
-def _add_late(misfits: np.ndarray, name: str, named: Named, has_steps: bool) -> None:
-    """Notes a feature that the first records lack: an array, or a list of bytes, for each step."""
-    steps: list[Any] = [[] for _ in named.kinds]
+def _add_as_stored(
+    misfits: np.ndarray, name: str, named: Named, rows: np.ndarray, has_steps: bool = False
+) -> None:
+    """Notes values that an inferred spec does not fit, as an array or a list of bytes a step."""
+    steps: list[Any] = [[] if has_steps else None for _ in named.kinds]
     for kind in set(named.kinds.tolist()) - {NO_LIST}:
         values, counts = named.values(kind)
         flat, starts = values.tolist() if isinstance(values, Bytes) else values, offsets_of(counts)
         for step in np.flatnonzero(named.kinds == kind).tolist():
             steps[step] = flat[starts[step] : starts[step + 1]].copy()
-    rows, firsts = np.flatnonzero(named.present), named.first_steps
+    firsts = named.first_steps
     found = [steps[firsts[row] : firsts[row + 1]] if has_steps else steps[row] for row in rows]
     add_misfits(misfits, rows, [{name: value} for value in found])
 
@@ -150,23 +153,39 @@ def check_message_type(records: Records, top: Split, context: Entries) -> None:
 
 
 class _FeatureValues:
-    """One feature's lists in a block, checked against its spec and shaped into columns."""
+    """One feature's lists in a block, checked against its spec and shaped into columns.
+
+    Given `misfits`, a list of another type or length goes there, and its record is not a bad one.
+    """
 
     def __init__(
-        self, records: Records, named: Named, name: str, feature: Feature, inferred: bool
+        self,
+        records: Records,
+        named: Named,
+        name: str,
+        feature: Feature,
+        inferred: bool,
+        misfits: np.ndarray | None,
     ) -> None:
+        self._misfits = misfits
         self._records, self._named, self.name, self._feature = records, named, name, feature
         self._advice = _INFERRED if inferred else ""
         self._rows, kinds, kind = named.rows, named.kinds, list_for(feature.dtype)
         self._absent = kinds == NO_LIST
         if len(wrong := np.flatnonzero((kinds != kind) & ~self._absent)):
             held = LIST_NAMES[kinds[wrong[0]]]
-            self._complain(self._rows[wrong], f"holds {held} values, not {LIST_NAMES[kind]}")
+            self._misfit(self._rows[wrong], f"holds {held} values, not {LIST_NAMES[kind]}")
         values, self._counts = named.values(kind)
         self._values = self._typed(values)
 
     def _complain(self, rows: np.ndarray, cause: str) -> None:
         self._records.complain(rows, f"feature {self.name!r} {cause}{self._advice}")
+
+    def _misfit(self, rows: np.ndarray, cause: str) -> None:
+        if self._misfits is None:
+            self._complain(rows, cause)
+        elif len(rows):
+            _add_as_stored(self._misfits, self.name, self._named, rows)
 
     def _typed(self, values: Any) -> Any:
         dtype = self._feature.dtype
@@ -191,7 +210,7 @@ class _FeatureValues:
     def _keep(self, fitting: np.ndarray, need: str) -> None:
         """Complains of the lists that are not `fitting`, and empties them."""
         if len(wrong := np.flatnonzero(~fitting)):
-            self._complain(self._rows[wrong], f"has {self._counts[wrong[0]]} value(s){need}")
+            self._misfit(self._rows[wrong], f"has {self._counts[wrong[0]]} value(s){need}")
             self._values = self._values[np.repeat(fitting, self._counts)]
             self._counts = self._counts * fitting
 
@@ -216,7 +235,7 @@ class _FeatureValues:
         values = self._values
         if not (filled := self._counts == size).all():
             if feature.default is None:
-                self._complain(self._rows[self._absent], "is missing, and has no default")
+                self._misfit(self._rows[self._absent], "is missing, and has no default")
             self._keep(filled | self._absent, f", but the shape {feature.shape} needs {size}")
             # The default goes after the values, and the rows that have none of their own pick it.
             values, default = self._values, feature.default or ("" if is_string else 0,) * size
@@ -246,7 +265,7 @@ class _FeatureValues:
 class Examples(Parsing):
     name = "parse_examples"
     reading: ReadingSpec = field(repr=False)
-    # Release 0.3.0 took a record with a feature outside an inferred spec for a bad one.
+    # Release 0.3.0 took a record that an inferred spec does not fit for a bad one.
     skips_late: bool = field(default=False, repr=False, metadata=SETTING)
 
     @property

@@ -215,8 +215,12 @@ def test_the_spec_is_inferred(read):
 
 def test_what_an_inferred_spec_did_not_foresee_is_never_dropped(read):
     early = [ints(1)] * 1000
-    with pytest.raises(DataError, match="inferred from the first records, so pass one"):
-        list(read([*early, ints(1, 2)]))
+    other = example({"b": ("int64", [7])})
+    odd = read([*early, ints(1, 2), example({"a": ("float32", [0.5])}), other])
+    assert [np.asarray(each["a"]).tolist() for each in odd][999:] == [1, [1, 2], [0.5], None]
+    with pytest.raises(DataError, match=r"the record at byte \d+: 'a' is"):
+        list(odd.batch(2))
+    assert len(list(read([*early, other], bad_records="skip").batch(1))) == 1000
     *_, feature = read([*early, ints(1) + example({"b": ("int64", [7])})])
     assert feature["b"].tolist() == [7]
     *_, steps = read([*early, example({}, {"c": ("int64", [[1, 2], [3]])}) + ints(1)])
