@@ -10,7 +10,7 @@ import numpy as np
 
 from pipeline.columns.spans import offsets_of, span_indices
 from pipeline.columns.table import CHUNK, EMPTY, PLACE, make_keys
-from pipeline.engine.block import BLOCK_BYTES
+from pipeline.engine.block import BLOCK_BYTES, Steps
 from pipeline.engine.facts import Facts, Kinds
 from pipeline.engine.stage import Request
 from pipeline.errors import DataError
@@ -169,6 +169,12 @@ class Parquet(SequentialSource):
                     part = start, start + rows
                     yield Joinable(self._slices, (chunk, row, batch), part, _PIECE_BYTES // 2)
                 row += len(batch)
+
+    def steps(self, request: Request, state: Any) -> Steps:
+        yield from super().steps(request, state)
+        # Arrow's allocator keeps what it has freed, which may be far more than the last blocks
+        # hold. After a shuffle or a snapshot has copied the input, nothing would use that again.
+        import_arrow().default_memory_pool().release_unused()
 
     def _batches(self, reader: Any, chunk: int, rows: int, threads: bool) -> Iterator[Any]:
         number, group, _ = self._groups[chunk]
