@@ -198,7 +198,7 @@ def from_arrow(
     from pipeline.sources.arrow.table import ArrowTable, table_and_rows
     from pipeline.sources.arrow.types import chosen_names, path_to
 
-    table, rows = table_and_rows(table)
+    table, rows = table_and_rows(table, _names(columns))
     types = _dtypes(dtypes, objects=True)
     names = chosen_names("from_arrow", [table.schema], _names(columns), types)
     arrays = {name: array_at(table, path_to(table.schema, name) or []) for name in names}

@@ -1,6 +1,6 @@
 """Arrow tables and Hugging Face datasets."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import sha256
@@ -114,7 +114,7 @@ class ArrowTable(ChunkedRows):
         return f"from_arrow, row {key[PLACE]}"
 
 
-def table_and_rows(data: Any) -> tuple[Any, np.ndarray | None]:
+def table_and_rows(data: Any, names: Sequence[str] | None) -> tuple[Any, np.ndarray | None]:
     """An Arrow table on the same memory as `data`, and which of its rows `data` has, if not all."""
     pa = import_arrow()
     if hasattr(data, "_indices") and hasattr(data, "data"):
@@ -127,4 +127,8 @@ def table_and_rows(data: Any) -> tuple[Any, np.ndarray | None]:
             f"from_arrow needs an Arrow table or a Hugging Face Dataset, not {type(data).__name__}."
             " Of a DatasetDict, pass one split; for a streaming dataset, use from_iterable"
         )
+    if names and hasattr(data, "iloc"):  # Arrow may have no type for a pandas column left out.
+        wanted = {*names, *(name.partition(".")[0] for name in names)}
+        if all({name, name.partition(".")[0]} & {*data.columns} for name in names):
+            data = data[[name for name in data.columns if name in wanted]]
     return pa.table(data), None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -15,7 +16,7 @@ from msgspec.json import Decoder
 
 from pipeline.columns import Bytes, Text
 from pipeline.columns.misfits import MISFITS, add_misfits, no_misfits
-from pipeline.columns.table import Columns, Index
+from pipeline.columns.table import PLACE, Columns, Index
 from pipeline.columns.values import Column
 from pipeline.engine.block import Counts
 from pipeline.engine.facts import Kinds
@@ -35,6 +36,11 @@ from pipeline.sources.text.line_format import LineFormat, Records
 
 _OPEN, _CLOSE = b"{}"
 _REFUSALS = (DecodeError, RecursionError, UnicodeDecodeError)
+_DOCUMENT = re.compile(rb"\s*(\[\s*(\{|$)|\{\s*$)")
+_LATE_DOCUMENT = (
+    "the file is a JSON array or indented, and the first files are JSON lines; list it first, or"
+    " read it on its own"
+)
 _Decode = Callable[[Any], list[Any]]
 
 
@@ -79,6 +85,10 @@ class JsonLines(LineFormat):
             table = Columns(self._columns(lines[rows]), keys[rows])
         except BadRows as bad:
             bad.rows = rows[bad.rows]
+            # To skip the lines of a file in another form would lose nearly all of its records.
+            for row in () if self.is_rewritten else bad.rows[keys[bad.rows, PLACE] == 0]:
+                if _DOCUMENT.match(Bytes.tolist(lines[row : row + 1])[0]):
+                    raise BadRows(row, _LATE_DOCUMENT, skippable=False) from None
             raise
         return table, {"filtered/blank_line": 0 if self.is_rewritten else len(lines) - len(rows)}
 

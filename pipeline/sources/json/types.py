@@ -57,9 +57,7 @@ def lenient_record(line: bytes) -> Record:
         if isinstance(record, dict):
             return record
         problem = "not a JSON object"
-    if text.startswith("[") and problem != "not a JSON object":
-        problem += ". If this file is one JSON array, list it first, or read it on its own"
-    elif text.endswith("["):
+    if text.endswith("["):
         problem += ". If the records are an array under one key, pass that key as field="
     raise ValueError(f"{shown(text)} is {problem}")
 

@@ -8,11 +8,10 @@ from itertools import starmap
 from string import ascii_lowercase
 
 from pipeline.sources.bad_records import shown
-from pipeline.sources.tables.head import USUAL_NAMES, Head, Row, are_usual_names
+from pipeline.sources.tables.head import NAME, USUAL_NAMES, Head, are_usual_names, bare
 
 _NUMBER = re.compile(r"[-+]?(\d[\d,]*\.?\d*|\.\d+)([eE][-+]?\d+)?%?")
 _NULLS = frozenset(["", "na", "n/a", "nan", "null", "none", "-", "?", "\\n"])
-_NAME = re.compile(r"#? ?[^\W\d][\w.:/()#%-]*( [\w.:/()#%-]+){0,3}(?<!\.)|#\d+ \w+|#")
 _IDENTIFIER = re.compile(r"\w*([^\W_]_[^\W_]|[a-z][A-Z])\w*|[^\W\d]+\d")  # Such as gold_label.
 _RUNS = ",".join(map(str, range(1000))), ",".join(ascii_lowercase)
 _TITLE_ROWS = 20
@@ -20,20 +19,16 @@ _TITLE_ROWS = 20
 
 def starts_with_header(head: Head) -> bool:
     """Whether the first of `head.rows` names the columns. Raises `DataError` if it is in doubt."""
-    first, *rest = head.rows
-    fields = _bare(first)
-    records = [row for row in map(_bare, rest) if row != fields]
-    columns = [[row[at] for row in records if at < len(row)] for at in range(len(fields))]
-    pairs = [(field, column) for field, column in zip(fields, columns, strict=True) if field]
+    first, pairs = head.rows[0], _columns(head)
     # Programs name columns 0, 1, 2 or a, b, c where they know no better.
     run = ",".join(field for field, _ in pairs).lower() + ","
     if len(pairs) > 1 and any(each.startswith(run) for each in _RUNS):
         return True
-    if any(_NAME.fullmatch(field) and _are_numbers(field, column) for field, column in pairs):
+    if any(NAME.fullmatch(field) and _are_numbers(field, column) for field, column in pairs):
         return True
     check_has_no_title(head)
     are_codes = all(re.fullmatch(r"[a-z]{1,2}|[A-Z]", field) for field, _ in pairs)
-    like_values = sum(not _NAME.fullmatch(field) or field in column for field, column in pairs)
+    like_values = sum(not NAME.fullmatch(field) or field in column for field, column in pairs)
     like_names = len(pairs) if are_codes and not like_values else sum(starmap(_is_like_name, pairs))
     if like_names <= like_values and (like_names or 2 * like_values < len(pairs)):
         raise head.fault(
@@ -49,7 +44,7 @@ def check_has_no_title(head: Head) -> None:
 
     That is how a spreadsheet saves a title: with as many separators as a record has.
     """
-    is_lone = [len(row.fields) > 1 and not any(_bare(row)[1:]) for row in head.rows]
+    is_lone = [len(row.fields) > 1 and not any(bare(row.fields)[1:]) for row in head.rows]
     titles = is_lone.index(False) if False in is_lone[:_TITLE_ROWS] else 0
     if titles and not any(is_lone[titles:]):
         raise head.fault(
@@ -62,7 +57,13 @@ def check_has_no_title(head: Head) -> None:
 def check_is_record(head: Head) -> None:
     """For a table whose first row lacks the names that the user gave for its columns."""
     check_has_no_title(head)
-    if are_usual_names((row := head.rows[0]).fields):
+    row, pairs = head.rows[0], _columns(head)
+    # This is asked of every shard of a corpus, so a row of ordinary words is not enough.
+    are_names = len(pairs) > 1 and all(NAME.fullmatch(f) and len(own) > 1 for f, own in pairs)
+    are_identifiers = all("_" in field and _is_like_name(field, own) for field, own in pairs)
+    if are_usual_names(row.fields) or (
+        are_names and (are_identifiers or any(starmap(_are_numbers, pairs)))
+    ):
         raise head.fault(
             row.line,
             f"{shown(row.fields)} looks like a header, but not one with the names"
@@ -71,8 +72,12 @@ def check_is_record(head: Head) -> None:
         )
 
 
-def _bare(row: Row) -> list[str]:
-    return [field.strip().strip('"') for field in row.fields]
+def _columns(head: Head) -> list[tuple[str, list[str]]]:
+    """Each field of the first row that is not empty, with the values below it."""
+    fields, *rest = (bare(row.fields) for row in head.rows)
+    records = [row for row in rest if row != fields]
+    columns = [[row[at] for row in records if at < len(row)] for at in range(len(fields))]
+    return [(field, column) for field, column in zip(fields, columns, strict=True) if field]
 
 
 def _are_numbers(field: str, column: list[str]) -> bool:
@@ -83,10 +88,11 @@ def _are_numbers(field: str, column: list[str]) -> bool:
 def _is_like_name(field: str, column: list[str]) -> bool:
     """Whether the field is a usual name, or is written as names are and its column is not."""
     words = field.lower().rstrip("0123456789").split()
-    if field in column or not _NAME.fullmatch(field):
+    if field in column or not NAME.fullmatch(field):
         return False
     if 0 < len(words) <= 2 and words[-1] in USUAL_NAMES:
-        return True
+        # In a column of languages, "en" is a value like the others.
+        return not column or 2 * sum(v.lower() in USUAL_NAMES for v in column) < len(column)
     if _IDENTIFIER.fullmatch(field):
         return not any(map(_IDENTIFIER.fullmatch, column))
     is_word = [value.isalpha() and value.islower() for value in (field, *column)]

@@ -20,6 +20,7 @@ _ENOUGH_QUOTED = 3  # Natural text has a field that looks quoted now and then.
 _LONE_CR = "\udc0d"  # Stands in for a CR inside a line. No decoded text holds it.
 _EXCEL_HINT = re.compile(r'"?sep=([!#-~\t])"?\s*')
 QUOTED = re.compile(r'"[^"]*(?:""[^"]*)*"')
+NAME = re.compile(r"#? ?[^\W\d][\w.:/()#%-]*( [\w.:/()#%-]+){0,3}(?<!\.)|#\d+ \w+|#")
 # Words that name columns far more often than they are a whole field of a record.
 USUAL_NAMES = frozenset(
     "abstract answer article audio author body caption category class client column comment"  # noqa: SIM905
@@ -27,6 +28,7 @@ USUAL_NAMES = frozenset(
     " id idx index input instruction item key label labels lang language message name output"
     " passage path premise price prompt query question rating response review score sentence"
     " sentiment source speaker split src summary tag target text tgt timestamp title topic"
+    " chosen conversation conversations messages rejected system"
     " transcript transcription translation trg tweet type url value word"
     " ar cs de deu en eng es fr fra hi it ja ko nl pt ro ru zh"
     " arabic chinese english french german hindi japanese russian spanish".split()
@@ -195,6 +197,7 @@ def starts_with_plain_records(start: bytes, options: TableOptions) -> bool:
     if not (options.columns and options.separator) or options.quoted or options.header:
         return False
     first, name = start[: max(0, start.find(b"\n"))], options.columns[0].strip().lower()
+    fields = bare(first.decode("utf-8-sig", "replace").split(options.separator))
     return bool(
         not options.skip_lines
         and first.removeprefix(BOM_UTF8).rpartition(options.separator.encode())[2].strip()
@@ -202,13 +205,17 @@ def starts_with_plain_records(start: bytes, options: TableOptions) -> bool:
         and b'""' not in start
         and name.isascii()
         and name.encode() not in start.lower()
-        and not are_usual_names(first.decode("utf-8-sig", "replace").split(options.separator))
+        and not all(map(NAME.fullmatch, filter(None, fields)))
     )
+
+
+def bare(fields: Sequence[str]) -> list[str]:
+    return [field.strip().strip('"') for field in fields]
 
 
 def are_usual_names(fields: Sequence[str]) -> bool:
     """Whether these are two or more different names such as "source" and "target"."""
-    names = [name for field in fields if (name := field.strip().strip('"').lower())]
+    names = [name.lower() for name in bare(fields) if name]
     is_usual = (re.sub(r"[_ ]?(\d+|text|id)$", "", name) in USUAL_NAMES | {""} for name in names)
     return 1 < len(names) == len(set(names)) and all(is_usual) and not any(map(str.isdigit, names))
 

@@ -130,7 +130,8 @@ def _names_in(head: Head, fields: list[str]) -> tuple[str, ...]:
         raise head.fault(row.line, CR_ONLY)
     if "\ufffd" in "".join(fields):
         raise head.fault(row.line, "the header is not valid text; pass the file's encoding=")
-    if len(fields) > 2 and not fields[0]:  # As pandas and R write their index.
+    is_counted = bool(records) and all(each.fields[0].isdigit() for each in records)
+    if len(fields) > 2 - is_counted and not fields[0]:  # As pandas and R write their index.
         fields = ["unnamed", *fields[1:]]
     wider = sum(any(map(str.strip, each.fields[len(fields) :])) for each in records)
     is_title = wider > len(records) // 2

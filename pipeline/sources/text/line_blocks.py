@@ -32,6 +32,7 @@ _OTHER_FILES = {
     (b"\xfd7zXZ",): "the file is xz data, not text; give it a name that ends in .xz",
     (b"PK\x03\x04",): "the file is a zip archive or a workbook, not text; unpack or export it",
     (b"PAR1\x15",): "the file is Parquet, not text; use read_parquet",
+    (b"version https://git-lfs.",): "the file is a Git LFS pointer, not the data; run git lfs pull",
 }
 _OTHER_MARKS = sum(_OTHER_FILES, ())
 

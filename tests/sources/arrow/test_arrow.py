@@ -184,3 +184,8 @@ def test_hugging_face_datasets(tmp_path):
         assert rows_of(from_arrow(dataset)) == expected
     with pytest.raises(TypeError, match="one split"):
         from_arrow(datasets.DatasetDict(train=whole))
+
+
+def test_a_data_frames_other_columns_may_have_any_values():
+    frame = pytest.importorskip("pandas").DataFrame({"text": ["a", "b"], "note": [1, "one"]})
+    assert rows_of(from_arrow(frame, ["text"])) == [["a"], ["b"]]

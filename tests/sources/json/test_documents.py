@@ -89,3 +89,12 @@ def test_an_array_on_one_line_is_read_in_little_memory(tmp_path):
 def test_resumes(document, small_pieces):
     files = [document(json.dumps([{"n": n}] * 5, indent=1), str(n)) for n in range(4)]
     assert_resumes_everywhere(read_jsonl(files).shuffle(buffer_size=5), every=3)
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_an_array_after_many_files_of_lines_is_not_skipped(tmp_path, indent):
+    for number in range(20):
+        saved(tmp_path / f"{number}.json", '{"t": "a"}\n')
+    saved(tmp_path / "last.json", json.dumps([{"t": "b"}] * 3, indent=indent))
+    rows, error = rows_and_error(read_jsonl(tmp_path, bad_records="skip"))
+    assert rows == [["a"]] * 20 and "last.json, line 1: the file is a JSON array" in error

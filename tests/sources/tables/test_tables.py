@@ -345,3 +345,28 @@ def test_training_histories(lingvo_data, name):
     path = lingvo_data / "core/ops/testdata" / name
     history = read_tsv(path, ["step", "value"], separator=" ", dtypes={"step": int, "value": float})
     assert rows_of(history) == np.loadtxt(path).tolist()
+
+
+@pytest.mark.parametrize("header", ["sentence_en\tsentence_de", "review\tstars"])
+def test_a_header_with_other_names_is_not_taken_for_a_record(table, header):
+    path = table(f"{header}\nIt was good.\t4\nIt was bad.\t1\n")
+    assert "looks like a header" in rows_and_error(read_tsv(path, PAIR))[1]
+    assert rows_of(read_tsv(path, PAIR, header=True)) == [
+        ["It was good.", "4"],
+        ["It was bad.", "1"],
+    ]
+
+
+def test_a_language_above_other_languages_is_no_name(table):
+    with pytest.raises(DataError, match="may be a header or a record"):
+        read_tsv(table("en\tHello\nde\tGuten Tag.\nfr\tBonjour, toi.\n"))
+
+
+def test_pandas_index_beside_one_column(table):
+    assert list(read_csv(table(",text\n0,a b\n"))) == [{"unnamed": "0", "text": "a b"}]
+
+
+def test_a_git_lfs_pointer_is_not_data(table):
+    path = table("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n")
+    with pytest.raises(DataError, match="git lfs pull"):
+        list(read_tsv(path, ["text"], bad_records="skip"))

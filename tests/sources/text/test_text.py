@@ -81,8 +81,7 @@ def test_streams_are_interleaved_by_a_shuffle_and_resume(tmp_path, monkeypatch):
     shuffled = read_text(tmp_path / "*.gz").shuffle(buffer_size=6)
     assert len(set(column(shuffled, "text")[:27])) >= 8
     assert_resumes_everywhere(shuffled, every=4)
-    with pytest.warns(UserWarning, match="snapshot"):
-        list(read_text(tmp_path / "0.gz").shuffle(buffer_size=6))
+    assert column(read_text(tmp_path / "0.gz").shuffle(buffer_size=6), "text") == ["0"] * 9
 
 
 def test_small_files_are_shuffled_alike_in_blocks_of_any_size(tmp_path, monkeypatch):
