@@ -120,6 +120,7 @@ def with_flags(message: str) -> str:
         lambda match: shlex.join(["--dtypes", "=".join(match.groups())]),
         message,
     )
+    message = re.sub(r"\bmay_omit=\['(\w+)'\]", r"--may-omit \1", message)
     message = re.sub(r"\buse read_(\w+)", r"use --format \1", message)
     for advice, own in _ADVICE.items():
         message = message.replace(advice, own)

@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -92,8 +93,10 @@ def _run(args: argparse.Namespace) -> None:
             minloglevel=2,
         )
     except RuntimeError as error:
+        least = re.search(r"smaller than required_chars\. \d+ vs (\d+)", str(error))
+        cause = f"its characters and the bytes need --size {least[1]} or more" if least else error
         raise DataError(
-            f"SentencePiece cannot train {args.size} pieces on this text: {error}"
+            f"SentencePiece cannot train {args.size} pieces on this text: {cause}"
         ) from None
     with args.output.open("xb") as file:
         file.write(model.getvalue())

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 from sources.saving import saved
 
+from pipeline.cli.files import with_flags
+
 
 def lines(pattern, count=12):
     return "".join(pattern.replace("#", str(number)) + "\n" for number in range(count))
@@ -187,3 +189,43 @@ def test_nested_keys_in_parquet(run):
     arrow, parquet = map(pytest.importorskip, ("pyarrow", "pyarrow.parquet"))
     parquet.write_table(arrow.table({"id": ["a1"], "pair": [PAIR]}), "shard")
     assert first_example(run("pack shard --show")[1]) == {"pair.src": ONE, "pair.tgt": "Es ist 0."}
+
+
+@pytest.mark.parametrize(
+    ("names", "are_sides"),
+    [
+        ("c.en.txt c.yo.txt", True),
+        ("questions.txt answers.txt", True),
+        ("dev.en dev.yo train.en train.yo", True),
+        ("dev.txt test.txt", False),
+        ("xaa xab", False),
+        ("part1.txt part2.txt", False),
+    ],
+)
+def test_equally_long_files_may_be_sides_in_any_language(run, tmp_path, names, are_sides):
+    for name in names.split():
+        (tmp_path / name).write_text("Some words.\n" * 30)
+    status, out, err = run(f"pack {names}")
+    assert (status and "--format parallel" in err) if are_sides else "60 read" in out
+
+
+@pytest.mark.parametrize(
+    ("name", "line", "advice"),
+    [
+        ("a.txt", "7,0.5", "rows of numbers"),
+        ("a.jsonl", '{"tokens": ["a", "b"], "ner_tags": [1, 0]}', "Choose with --columns"),
+        (
+            "a.jsonl --chat instruction,output",
+            '{"instruction": "a", "input": "b", "output": "c"}',
+            "no chat template",
+        ),
+    ],
+)
+def test_numbers_tags_and_half_a_prompt_are_not_packed(run, tmp_path, name, line, advice):
+    (tmp_path / name.split()[0]).write_text(f"{line}\n" * 3)
+    status, _, err = run(f"pack {name}")
+    assert status and advice in err
+
+
+def test_advice_is_spelled_as_an_option():
+    assert with_flags("or may_omit=['reasoning']") == "or --may-omit reasoning"

@@ -55,7 +55,9 @@ def chosen_examples(args: argparse.Namespace, has_template: bool = True) -> Chos
             examples = read(chat)  # They are nested keys.
         if not (args.chat or args.columns):
             used = ", ".join(n for n in columns_read(chat, sample.values) if n in sample.values)
-            note(f"Using {used} as a conversation; choose with --chat or --columns.")
+            others = ", ".join(name for name in records[0] if name not in used.split(", "))
+            without = f", without {others}" * bool(others)
+            note(f"Using {used} as a conversation{without}; choose with --chat or --columns.")
         return Chosen(examples, list(chat), sample, is_chat=True)
 
     names = args.columns or _evident_columns(args.files, format, sample)

@@ -22,6 +22,7 @@ _ATTENTION_MASK = "attention_mask"
 _REDUNDANT = (_ATTENTION_MASK, "position_ids", "token_type_ids", "special_tokens_mask")
 _PER_TOKEN = (*_REDUNDANT, *LOSS_MASKS, LABELS)
 _USUAL_CHOICES = (("text",), ("content",), ("src", "tgt"), ("source", "target"))
+_TOKENS_NAME = re.compile(r"ids|tok|text|input|output|src|tgt|source|target", re.IGNORECASE)
 _METADATA_NAME = re.compile(
     r"(.*[^a-z])?(id|idx|index|uuid|guid|key|hash|label|score|rating|sentiment|class|category|genre"
     r"|topic|type|split|lang|language|url|path|file|filename|date|time|timestamp|license|author"
@@ -96,6 +97,8 @@ class Sample:
     def _tokenized_columns(self) -> list[str]:
         """The columns of token ids, with those that say which tokens are learned."""
         main = [name for name in self.ids if name not in _PER_TOKEN]
+        if not self.values.keys() <= {*main, *_PER_TOKEN}:  # Scores and tags are integers too.
+            main = list(filter(_TOKENS_NAME.search, main))
         if main and not all(map(np.all, self.values.get(_ATTENTION_MASK, ()))):
             raise ValueError(
                 f"{_ATTENTION_MASK} has zeros, so {main[0]} holds padding that would be packed as"

@@ -6,9 +6,10 @@ Any file of lines can be read as plain text without an error, so that is the las
 import os
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
-from itertools import islice
+from functools import partial
+from itertools import chain, islice
 from pathlib import PurePath
 from typing import Any
 
@@ -37,6 +38,7 @@ _PROBED_FILES, _PROBED_LINES = 8, 100
 _JSON_START = re.compile(rb'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 _MARKUP_START = re.compile(rb"\s*<(\?xml|!doctype|html|tmx|srcset|refset|doc)\b", re.IGNORECASE)
 _IDS = re.compile(rb"\[?\d+((, ?| )\d+){2,}\]?\s*")
+_NUMBERS = re.compile(rb"-?\d[\d.]*([,;] ?-?\d[\d.]*)+\s*")
 # What tells the sides of a parallel corpus apart, as in train.de, train.de_DE or src-train.txt.
 _SIDE = re.compile(
     r"(?<![a-z])(src|tgt|trg|source|target|inputs?|outputs?|targets|english|german|french|spanish"
@@ -45,6 +47,9 @@ _SIDE = re.compile(
     r"(_[a-z]{2})?(?![a-z])",
     re.IGNORECASE,
 )
+# Names of parts of one corpus, which often are equally long. `split` counts aa, ab and so on.
+_PART = re.compile(r".|x?a*[a-z]|train(ing)?|dev(test)?|val(id(ation)?)?|eval|test", re.IGNORECASE)
+_COUNTED_PAIRS, _COUNTED_BYTES, _LEAST_LINES = 4, 2 << 30, 20
 
 
 def format_of(patterns: Sequence[str], options: Mapping[str, Any]) -> str:
@@ -60,7 +65,7 @@ def format_of(patterns: Sequence[str], options: Mapping[str, Any]) -> str:
         raise ValueError(f"the files have several formats, {formats}; read one at a time")
     format, path = next(iter(formats.items()), ("text", ""))
     if format == "text":
-        _check_are_not_parallel([file.path for file in files])
+        _check_are_not_parallel(files)
     elif by_content and format in ("tsv", "csv", "jsonl"):
         note(f"Reading {path} as {format}; to keep its lines whole, pass --format text.")
     return format
@@ -100,6 +105,8 @@ def _format_in_content(file: File, options: Mapping[str, Any]) -> str:
         raise _doubt(
             file, 'its lines look like token ids. Save each as JSON, as in {"ids": [1, 2]}'
         )
+    if lines and all(map(_NUMBERS.fullmatch, lines)):
+        raise _doubt(file, "its lines are rows of numbers. Pass --format csv if it is a table")
     # Tabs that only indent a line, as in source code, separate nothing.
     tabbed = sum(b"\t" in line.strip() for line in lines)
     if 2 * tabbed > len(lines):
@@ -140,15 +147,41 @@ def _doubt(file: File, cause: str) -> DataError:
     return DataError(f"{file.path}: {cause}, or pass --format text to keep its lines whole")
 
 
-def _check_are_not_parallel(paths: Sequence[str]) -> None:
-    """Raises if each file has a twin whose name differs only in a language or a side."""
-    masked = [_SIDE.sub("*", path) for path in paths]
-    if len(paths) == 2 and not paths[0].endswith(".aa"):  # That is how `split` names its parts.
-        masked = [re.sub(r"\.([a-z]{2,3}|\*)$", ".*", name) for name in masked]
-    twins = Counter(dict(zip(paths, masked, strict=True)).values())
-    if min(twins.values()) > 1:
-        first, second, *_ = (p for p, name in zip(paths, masked, strict=True) if name == masked[0])
+def _check_are_not_parallel(files: Files) -> None:
+    named = _twins_by_name([file.path for file in files])
+    for first, second in chain(named, _twins_by_length(files)):
         raise DataError(
             f"{first} and {second} look like two sides of a parallel corpus. Pass --format parallel"
             " to pair their lines, or --format text to read one file after the other"
         )
+
+
+def _twins_by_name(paths: Sequence[str]) -> Iterator[Sequence[str]]:
+    """Two of the files, if each has a twin whose name differs only in a language or a side."""
+    masked = [_SIDE.sub("*", path) for path in paths]
+    if len(paths) == 2 and not paths[0].endswith(".aa"):  # That is how `split` names its parts.
+        masked = [re.sub(r"\.([a-z]{2,3}|\*)$", ".*", name) for name in masked]
+    if min(Counter(dict(zip(paths, masked, strict=True)).values()).values()) > 1:
+        yield [path for path, name in zip(paths, masked, strict=True) if name == masked[0]][:2]
+
+
+def _twins_by_length(files: Files) -> Iterator[Sequence[str]]:
+    """No list has every language, so files also count if one word of their names tells them apart
+    and they have equally many lines."""
+    firsts: dict[tuple[str, str], File] = {}
+    pairs = []
+    for file in (f for f in files if f.size <= _COUNTED_BYTES and not is_url(f.path)):
+        for word in re.finditer(r"[^\W\d_]+", file.path):
+            if not _PART.fullmatch(word[0]):
+                first = firsts.setdefault(
+                    (file.path[: word.start()], file.path[word.end() :]), file
+                )
+                pairs += [(first, file)] * (first.path != file.path)
+    for first, second in pairs[:_COUNTED_PAIRS]:
+        if _LEAST_LINES <= _count_lines(first) == _count_lines(second):
+            yield first.path, second.path
+
+
+def _count_lines(file: File) -> int:
+    with open_bytes(file) as stream:
+        return sum(piece.count(b"\n") for piece in iter(partial(stream.read, 1 << 20), b""))
