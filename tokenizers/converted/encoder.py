@@ -107,9 +107,10 @@ class ConvertedEncoder:
             own = self._encode_segments(segments.texts, Room(after=1), segments.borders[:-1])
             ids = segments.join(own, room)
         room.fill(ids, 0, 0)
-        if ids.buffer.min(initial=0) > NO_ID:
+        # The buffer is quicker to scan, but may hold anything between the rows.
+        may_have_marks = ids.buffer.min(initial=0) <= NO_ID
+        if not (may_have_marks and len(marks := np.flatnonzero(ids.values == NO_ID))):
             return ids
-        marks = np.flatnonzero(ids.values == NO_ID)
         unsure = np.unique(np.searchsorted(ids.offsets, marks, "right") - 1)
         return replace_rows(ids, unsure, room.around(self._by_library(texts[unsure].tolist())))
 
