@@ -7,6 +7,7 @@ from pipeline.engine.stage import Stage
 from pipeline.engine.threads import Workers
 from pipeline.iteration.identity import data_of, difference_of_recipes, recipe_of
 from pipeline.planner.walking import Later, stores
+from pipeline.stages.order.copy import SeekableCopy
 from pipeline.stages.order.cut import Take
 from pipeline.stages.order.mix import Mix
 from pipeline.stages.order.repeat import Repeat
@@ -122,11 +123,14 @@ def check_later_stages(branch: Branch, *, is_old: bool, epoch: int) -> None:
     repeats = sum(isinstance(stage, Repeat) for stage in branch.later)
     if repeats + bool(epoch) > 1:
         raise ValueError("saved_by: a source may be followed by one repeat only, or by set_epoch")
-    for stage in branch.later:
+    for index, stage in enumerate(branch.later):
         if isinstance(stage, Dealing):
             can_follow = stage.any_ranks or not is_old
         elif isinstance(stage, Take):  # It limits the steps, and does not split the data.
             can_follow = not stage.splits or stage.facts.level != "examples"
+        elif isinstance(stage, SeekableCopy):  # One copy for all passes would hide their numbers.
+            is_reused = epoch or any(isinstance(each, Repeat) for each in branch.later[index:])
+            can_follow = stage.upstream.facts.varies_by_pass or not is_reused
         else:
             can_follow = isinstance(
                 stage, RowWise | Map | Filter | Mix | Shuffle | Repeat | Pack | Batching

@@ -42,7 +42,7 @@ def shaped(dataset, rng):
     overlong = {} if strategy == "concat" else {"overlong": "split"}
     rows = dataset.pack({"ids": length}, strategy=strategy, **overlong)
     rows = rows.map(dict) if rng.random() < 0.2 else rows
-    rows = rows.shuffle(buffer_size=5) if rng.random() < 0.4 else rows
+    rows = rows.shuffle(buffer_size=rng.choice([5, None])) if rng.random() < 0.5 else rows
     return rows.batch(size).map(dict) if rng.random() < 0.3 else rows.batch(size)
 
 
@@ -51,7 +51,7 @@ def recipe_of(numbers, rng, folder, repeats_sources):
     if repeats_sources:
         sources = {name: source.repeat(PASSES) for name, source in sources.items()}
     mixed = mix(sources, {name: rng.choice([1, 2, 5]) for name in sources}, seed=rng.randrange(9))
-    mixed = mixed.shuffle(buffer_size=6) if rng.random() < 0.3 else mixed
+    mixed = mixed.shuffle(buffer_size=rng.choice([6, None])) if rng.random() < 0.4 else mixed
     return shaped(mixed if repeats_sources else mixed.repeat(PASSES), rng).prefetch(threads=0)
 
 
@@ -66,8 +66,11 @@ def loaded(dataset, state, **options):
     return iterator
 
 
-@pytest.mark.parametrize("seed", range(30))
-def test_no_token_of_a_kept_source_is_lost_or_repeated(seed, small_windows, tmp_path):
+@pytest.mark.parametrize("seed", range(40))
+def test_no_token_of_a_kept_source_is_lost_or_repeated(seed, small_windows, tmp_path, monkeypatch):
+    if seed % 2:  # A shuffle's copy then lies on disk.
+        monkeypatch.setattr("pipeline.stages.order.copy.HELD_ROWS", 9)
+        monkeypatch.setattr("pipeline.stages.order.copy._CHUNKS_PER_STEP", 2)
     rng, seen = random.Random(seed), Counter()
     numbers, unused, repeats_sources = [1, 2, 3], [4, 5, 6, 7], rng.random() < 0.7
     state = old = None
@@ -109,6 +112,16 @@ def test_an_endless_run_on_raw_text_grows_its_rows_and_forgets_the_change(tmp_pa
     assert len(tokens) > 1200 and tokens == tokens_in(recipe(16, 50))[: len(tokens)]
     assert (second.step, second.stats["delivered"]["tokens"]) == (45, len(tokens))
     assert len(second.state_dict()["carried"]) < len(early["carried"])
+
+
+def test_a_run_whose_shuffle_copied_its_packed_rows_can_change(small_windows):
+    def recipe(length):
+        return from_arrays({"ids": documents(1)}).pack({"ids": length}, strategy="concat").shuffle()
+
+    first = iter(recipe(3))
+    tokens = tokens_in(islice(first, 20))
+    tokens += tokens_in(loaded(recipe(5), first.state_dict(), saved_by=recipe(3)))
+    assert sorted(tokens) == [token for document in documents(1) for token in document]
 
 
 def test_a_source_of_weight_zero_keeps_its_place():

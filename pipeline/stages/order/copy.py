@@ -60,7 +60,7 @@ class SeekableCopy(Transform):
 
     def _copy_for(self, request: Request) -> _Copy:
         """One copy serves every pass, unless the input differs from pass to pass."""
-        first_pass = Request(request.workers, sharded=request.sharded)
+        first_pass = Request(request.workers, sharded=request.sharded, on_skip=request.on_skip)
         request = request.in_order() if self.upstream.facts.varies_by_pass else first_pass
         which = request.epoch, request.order_epoch, request.redraw
         if which not in self._latest:
@@ -74,6 +74,9 @@ class SeekableCopy(Transform):
             yield Step(EMPTY, 0, copy.counts)
         order = permutation(copy.num_chunks, request.shuffle_seed or 0, request.order_epoch)
         size = copy.chunks_per_step
+        if request.on_skip:  # The copy has read its input from the start, so that has told nothing.
+            for start in range(0, done, size):
+                request.on_skip(copy.read(order[start : min(start + size, done)]))
         for start in range(done, len(order), size):
             table = copy.read(order[start : start + size])
             if not self.upstream.facts.varies_by_pass:
