@@ -698,7 +698,8 @@ class Split(Stage):
         return {"filtered": True}
 
     def apply(self, dataset, recipe, work):
-        return dataset.split({"a": 0.7, "b": 0.3}, by="x", seed=self.seed)[self.part]
+        seed = self.seed + 3 * len(recipe.stages)  # A second split with one seed draws afresh.
+        return dataset.split({"a": 0.7, "b": 0.3}, by="x", seed=seed)[self.part]
 
     def expected(self, before, recipe):
         """The numbers on their own, in another order and dtype, must fall in the same part."""
