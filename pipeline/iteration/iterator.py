@@ -71,7 +71,7 @@ class DatasetIterator:
         self, recipe: Stage, ahead: ReadAhead, epoch: int = 0, worker: tuple[int, int] | None = None
     ) -> None:
         self._run, self._ahead = Run(recipe.refreshed(), ahead.threads, epoch, worker), ahead
-        self._current = _Current.at(START, {}, 0)
+        self._current = self._loaded = _Current.at(START, {}, 0)
         self._blocks: Iterator[Block] | None = None
         self._follows = False  # Whether `_blocks` goes on from the end of the current block.
         self._workers = Workers(0)
@@ -151,6 +151,7 @@ class DatasetIterator:
         else:
             self._run, position = self._changed_from(saved_by, saved)
         self._move_to(position, saved.counts, saved.step)
+        self._loaded = self._current
         self._closed = False
 
     def _changed_from(self, dataset: Any, saved: State) -> tuple[Run, Position]:
@@ -164,14 +165,14 @@ class DatasetIterator:
 
     def seek(self, step: int) -> None:
         """Makes output number `step`, counted from 0, the next, without building earlier ones."""
-        step, current, run = whole("step", step, 0), self._current, self._run
-        if current.step is None or step < current.step:
-            if run.carried.sources:
-                raise ValueError(
-                    "seek: a run whose recipe has changed can only seek forwards; load an earlier"
-                    " state first"
-                )
-            current = _Current.at(START, {}, 0)
+        step, run = whole("step", step, 0), self._run
+        known = [self._current, self._loaded] + [_Current.at(START, {}, 0)] * (not run.has_changed)
+        earlier = (each for each in known if each.step is not None and each.step <= step)
+        if (current := next(earlier, None)) is None:
+            raise ValueError(
+                "seek: a run whose recipe or number of ranks has changed can go back only as far"
+                " as the state that it loaded; load an earlier state first"
+            )
         self._stop()
         with Workers(self._ahead.threads) as workers:
             rows = step - (current.step or 0)

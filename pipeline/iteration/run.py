@@ -31,6 +31,7 @@ class Run:
     worker: tuple[int, int] | None = None  # The number of processes that take turns, and its index.
     order: int = LATEST_ORDER
     carried: Carried = field(default_factory=Carried)
+    had_other_ranks: bool = False  # Its earlier steps are then not those of its recipe.
 
     @cached_property
     def planned(self) -> Stage:
@@ -48,6 +49,7 @@ class Run:
     def state_at(self, position: Position, counts: dict[str, int], step: int | None) -> State:
         data = data_of(self.planned, Workers(self.threads))  # Without `saved`, it starts no thread.
         identity = {"recipe": self._entries, "any ranks": self._any_ranks, "data": data}
+        identity |= {"other ranks": True} if self.had_other_ranks else {}
         return State(position, counts, step, self.order, self._settled, identity, self.carried)
 
     def restored(self, state: State) -> Run:
@@ -55,14 +57,22 @@ class Run:
         if state.order > LATEST_ORDER:
             raise ValueError("the state was saved by a later release; upgrade input-pipeline")
         run = self.with_history(state.order, state.carried)
+        entries = state.identity.get("recipe", self._entries)
+        if state.identity.get("other ranks") or _shards(entries) != _shards(self._entries):
+            run = replace(run, had_other_ranks=True)
         run._check(state.identity)
         for own, saved in zip(run._settled, state.settled, strict=False):
             own.update(saved)
         return run
 
     def with_history(self, order: int, carried: Carried) -> Run:
-        is_same = order == self.order and not (carried.sources or self.carried.sources)
-        return self if is_same else replace(self, order=order, carried=carried)
+        if order == self.order and not (carried.sources or self.has_changed):
+            return self
+        return replace(self, order=order, carried=carried, had_other_ranks=False)
+
+    @property
+    def has_changed(self) -> bool:
+        return bool(self.carried.sources) or self.had_other_ranks
 
     def _check(self, identity: dict[str, Any]) -> None:
         if "version 1" in identity:
@@ -96,3 +106,7 @@ class Run:
     @cached_property
     def mixture(self) -> Mix | None:
         return last_mixture(self.planned)
+
+
+def _shards(entries: list[Entry]) -> list[str]:
+    return [parameters["num_shards"] for _, name, parameters in entries if name == "shard"]

@@ -88,3 +88,30 @@ def test_delivered_counts_are_exact_at_every_step(shape, small_windows):
         examples = sum(abs(token) in firsts for token in tokens)
         assert stats["delivered"] == {"examples": examples, "tokens": len(tokens)}
         assert stats["delivered_tokens_by_source"].get("up", 0) == sum(t > 0 for t in tokens)
+
+
+def test_steps_keep_their_numbers_after_the_number_of_ranks_changes():
+    batches = EXAMPLES.shuffle().repeat().batch(2)
+    first, iterator, later = (iter(batches.shard(ranks, 0)) for ranks in (8, 2, 2))
+    first.seek(50)
+    iterator.load_state_dict(first.state_dict())
+    outputs = everything(iterator, 5)
+    iterator.seek(52)
+    later.load_state_dict(iterator.state_dict())
+    assert everything(iterator, 3) == outputs[2:]
+    with pytest.raises(ValueError, match="number of ranks has changed"):
+        later.seek(51)
+
+
+def test_aligned_columns_are_no_further_tokens():
+    labelled = EXAMPLES.map(lambda example: {**example, "labels": example["ids"]})
+    iterator = iter(labelled.pack({"ids": 16}, aligned={"labels": "ids"}).batch(2))
+    batch = next(iterator)
+    assert iterator.stats["delivered"]["tokens"] == (batch["ids"] > 0).sum()
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_stored_batches_without_sequences_count_their_examples(padded, tmp_path):
+    batches = from_arrays({"x": range(20)}).batch(8, pad_remainder=padded)
+    list(iterator := iter(batches.snapshot(tmp_path)))
+    assert iterator.stats["delivered"]["examples"] == 20

@@ -92,6 +92,7 @@ class Packed(Groups):
     members: Columns
     widths: Mapping[str, int]
     max_segments: int | None = None
+    aligned: frozenset[str] = frozenset()  # Such as labels, which are no further tokens.
 
     def join(self, others: Sequence[Packed]) -> Table:
         layout = (self.widths, self.max_segments, self.pad_values)
@@ -238,7 +239,10 @@ def members_of(table: Table, laid_out: bool = False) -> Ragged:
     A packed row or a batch from a snapshot, which is `laid_out`, has one record for them all.
     """
     if isinstance(table, Groups):
-        inner = members_of(table.members, isinstance(table, Batches) and not table.segments)
+        held = table.members
+        if isinstance(table, Packed) and table.aligned:
+            held = table.members.renamed({n: n for n in table.members.kinds.keys() - table.aligned})
+        inner = members_of(held, isinstance(table, Batches) and not table.segments)
         return Ragged(inner.values, inner.offsets[offsets_of(table.counts)])
     rows = table.gather()
     return own_records(rows, laid_out) if (members := rows.members) is None else members

@@ -4,10 +4,12 @@ A plan knows its examples. When it is gathered, it leaves their records in the h
 `MEMBERS`, which follows the rows through later stages.
 """
 
+from typing import Any
+
 import numpy as np
 
 from pipeline.columns import Ragged
-from pipeline.columns.layout.gather import SEGMENT_IDS
+from pipeline.columns.layout.gather import EXAMPLE_MASK, SEGMENT_IDS
 from pipeline.columns.table import SPAN, Columns
 
 # A record is an example's key, followed by these two numbers.
@@ -36,9 +38,17 @@ def own_records(rows: Columns, laid_out: bool) -> Ragged:
         segments = (rows[stem + SEGMENT_IDS] for stem in stems)
         counts = [[np.max(ids, -1, initial=0).sum() for ids in each] for each in segments]
         records[:, BEGUN] = np.max(counts, axis=0)
+    elif laid_out and set(rows.kinds.values()) == {"object"}:  # Batches of fixed-shape columns.
+        records[:, BEGUN] = list(map(_examples_in, rows.rows()))
     else:
         records[:, BEGUN] = starts_and_stops(keys[:, SPAN])[0] == 0
     return Ragged(records, np.arange(len(rows) + 1))
+
+
+def _examples_in(batch: dict[str, Any]) -> int:
+    if EXAMPLE_MASK in batch:
+        return int(np.count_nonzero(batch[EXAMPLE_MASK]))
+    return next((len(each) for each in batch.values() if getattr(each, "ndim", 0)), 1)
 
 
 def tokens_of(rows: Columns, laid_out: bool) -> np.ndarray:

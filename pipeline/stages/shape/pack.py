@@ -134,8 +134,8 @@ class Pack(Fitting):
         return table, last
 
     def _packed(self, table: Columns, counts: np.ndarray) -> Packed:
-        fills = self.facts.layout.fills
-        return Packed(table, counts, self._widths, self.max_segments, pad_values=fills)
+        fills, aligned = self.facts.layout.fills, frozenset(self.aligned)
+        return Packed(table, counts, self._widths, self.max_segments, aligned, pad_values=fills)
 
     def _pack(self, table: Columns, seed: int) -> tuple[Packed, Counts]:
         table, counts = fit(self, table, self._widths, self.overlong, self.keep_eos)
