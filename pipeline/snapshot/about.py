@@ -30,6 +30,7 @@ def about_recipe(recipe: Recipe, run: str) -> dict[str, Any]:
         "recipe": recipe.outline(),
         "stages": [stage.name for stage in recipe.stage.lineage()],
         "padded": layout.padded_batches or layout.has_fillers,
+        "fills": {name: np.asarray(fill).tolist() for name, fill in layout.fills.items()},
         "inputs": [file.path for file in parts.files[:MOST_LISTED_INPUTS]],
         "tokenizers": list({repr(each): each for each in tokenizers}.values()),
     }

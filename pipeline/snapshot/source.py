@@ -77,7 +77,11 @@ class Stored(Source):
 
     def describe(self) -> Facts:
         about = self.manifest.about
-        layout = Layout(packed="pack" in about["stages"], padded_batches=about.get("padded", False))
+        layout = Layout(
+            about.get("fills", {}),
+            "pack" in about["stages"],
+            padded_batches=about.get("padded", False),
+        )
         return super().describe()._replace(level=self.level, layout=layout, stored=True)
 
     def spec(self) -> dict[str, Spec]:

@@ -366,3 +366,12 @@ def test_an_endless_dataset_is_refused(cache):
     with pytest.raises(ValueError, match="endless, because of repeat"):
         numbers(3).repeat().batch(2).snapshot(cache)
     assert column(numbers(3).repeat().take(4).snapshot(cache), "n") == [0, 1, 2, 0]
+
+
+def test_read_snapshot_pads_with_the_values_that_the_recipe_had(tmp_path):
+    texts = pipeline.from_arrays({"text": ["a", "some longer words"]})
+    tokenizer = pipeline.ByteTokenizer()
+    masked = texts.tokenize(tokenizer).mask_tokens(tokenizer, mask_id=3)
+    masked.snapshot(tmp_path).build()
+    (batch,) = pipeline.read_snapshot(tmp_path).batch(2)
+    assert set(batch["labels"][0, 2:].tolist()) == {-100}

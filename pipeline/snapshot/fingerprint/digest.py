@@ -195,7 +195,9 @@ class Fingerprint(ValueDigest):
             if not isinstance(value, ModuleType) or not hasattr(value, name):
                 break
             value, package = getattr(value, name), self._package_of(value.__name__)
-        if package and (inspect.isbuiltin(value) or inspect.ismethod(value)):
+        if value is sys.modules:
+            self._give_up(f"the use of sys.modules by {label.partition(' > ')[0]}")
+        elif package and (inspect.isbuiltin(value) or inspect.ismethod(value)):
             self._note("routine", package)  # Such as `random.random`, whose state is no recipe.
         else:
             self._note(package)
@@ -232,7 +234,8 @@ class Fingerprint(ValueDigest):
 
     def _add_class(self, kind: type) -> None:
         package = self._package_of(kind.__module__)
-        module, name = name_of(kind.__module__, kind.__qualname__)
+        # A compiled metaclass, such as Cython's, has a descriptor in place of its module's name.
+        module, name = name_of(str(kind.__module__), kind.__qualname__)
         self._note("class", package, package and module, name)
         # A class made by `type(...)` inside a library bears that library's name.
         if package and (_is_importable(kind) or not kind.__flags__ & _MADE_AT_RUN_TIME):

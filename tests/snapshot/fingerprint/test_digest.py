@@ -230,3 +230,11 @@ def test_other_processes_reuse_it_wherever_it_lies(tmp_path, corpus, testdata):
         variables = os.environ | {"PYTHONHASHSEED": str(seed)}
         assert subprocess.check_output(command, env=variables, cwd=testdata.parent) == b"300\n"
         (tmp_path / folder).rename(tmp_path / f"{chr(ord(folder) + 1)}")
+
+
+def test_a_function_that_looks_into_all_modules_needs_a_name(tmp_path):
+    def flagged(_):
+        return {"flag": "numpy" in sys.modules}
+
+    with pytest.raises(ValueError, match=r"the use of sys\.modules"):
+        pipeline.from_arrays({"x": [1]}).map(flagged).snapshot(tmp_path)
