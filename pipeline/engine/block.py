@@ -17,8 +17,8 @@ Counts = Mapping[str, int]  # "name" or "group/name", as `stats` shows them.
 NO_COUNTS: Counts = MappingProxyType({})
 
 # A stage's own state, in JSON's types, and how many rows after it have been delivered. A landmark
-# may follow: the number and the key of a later row, which must turn up again on resuming. After
-# a user's function, it ends with a digest of the rows up to that one.
+# may follow: the number and the key of a later row, which must turn up again on resuming. It
+# may end with a digest of the rows up to that one.
 Position = tuple[Any, ...]
 START: Position = (None, 0)
 

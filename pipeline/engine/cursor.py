@@ -21,15 +21,15 @@ def blocks_of(
     workers: Workers,
     locate: Callable[[Any], str],
     on_skip: Callable[[Table], None] | None,
-    with_digests: bool,
+    digest_step: int,
 ) -> Iterator[Block]:
     """The blocks after `start`. `steps` must begin at its state; its rows are skipped here.
 
-    `with_digests`, a landmark also covers all the rows before it.
+    A landmark also covers every `digest_step`-th row before it, unless that is 0.
     """
     state, skip, *expected = start
     done = since_state = 0  # The rows made so far, and since `state`.
-    made, replayed = _Trail(), _Trail()  # Since `state`, and up to the expected landmark.
+    made, replayed = _Trail(digest_step), _Trail(digest_step)  # Since `state`, and `start`.
     while True:
         workers.check()
         with workers.timed(name):
@@ -49,8 +49,7 @@ def blocks_of(
                     )
         if step is None:
             return
-        if with_digests:
-            made.add(step.table)
+        made.add(step.table)
         if expected and expected[0][1 + SALT :]:
             replayed.add(step.table)
         rows, start = len(step.table), (state, since_state)
@@ -59,9 +58,9 @@ def blocks_of(
         else:
             # A changed filter or source moves every later row, so the last one is the landmark.
             if rows:
-                digests = [made.digest] if with_digests else []
+                digests = [made.digest] if digest_step else []
                 start += ((since_state + rows - 1, *_key_at(step.table, rows - 1), *digests),)
-            state, since_state, made = step.state, 0, _Trail()
+            state, since_state, made = step.state, 0, _Trail(digest_step)
         block = Block(step.table, start, (state, since_state), step.counts, step.ends_pass)
         done += rows
         if skip and on_skip:
@@ -82,11 +81,15 @@ def _key_at(table: Table, row: int) -> list[int]:
 class _Trail:
     """A digest of which examples some rows hold, however the rows were cut into steps."""
 
-    def __init__(self) -> None:
+    def __init__(self, step: int) -> None:
+        self._step, self._rows = step, 0
         self._keys, self._counts = xxh3_64(), xxh3_64()
 
     def add(self, table: Table) -> None:
-        if not len(table):
+        if self._step > 1:
+            first, self._rows = -self._rows % self._step, self._rows + len(table)
+            table = table.take(np.arange(first, len(table), self._step))
+        if not (self._step and len(table)):
             return
         if isinstance(table, Columns) and table.members is None:
             keys, counts = table.keys, np.ones(len(table), np.int64)

@@ -136,12 +136,19 @@ class Stage(ABC):
         try:
             workers, on_skip = request.workers, request.on_skip
             blocks = blocks_of(
-                steps, start, self.name, workers, self.locate, on_skip, self._follows_function()
+                steps, start, self.name, workers, self.locate, on_skip, self._digest_step()
             )
             yield from never_idle(blocks, self.name) if self.facts.endless else blocks
         finally:
             if hasattr(steps, "close"):
                 steps.close()
+
+    def _digest_step(self) -> int:
+        """The distance between the rows that a landmark digests, or 0 for none."""
+        if self._follows_function():
+            return 1
+        # Large files are digested only in part. A shuffle's window has lines from all over them.
+        return 64 if self.facts.makes_windows and self.facts.level == "examples" else 0
 
     def _follows_function(self) -> bool:
         """Whether editing a user's function could change which examples the rows hold."""

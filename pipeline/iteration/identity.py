@@ -11,6 +11,7 @@ import numpy as np
 
 from pipeline.engine.stage import Stage, Storing, slice_of, tables_from
 from pipeline.engine.threads import Workers
+from pipeline.sources.files.file import read_starts
 from pipeline.sources.files.finding import File, Files, is_url
 from pipeline.sources.samples import RunningDigest, Sample, Sampled, digest_of_parts, digest_of_rows
 from pipeline.stages.order.mix import Mix
@@ -22,6 +23,7 @@ _SAMPLED_ROWS = 4
 _FIRST = "the digest of its first "
 _MOST_FILE_GROUPS = 64  # More files than this are recorded in runs, to keep the state small.
 _MOST_HASHED_BYTES = 256 << 20  # Local files up to this size in all are digested whole.
+_MOST_FETCHED_BYTES = 16 << 20  # So are remote files up to this size.
 
 _DESCRIBED: WeakKeyDictionary[Stage, Any] = WeakKeyDictionary()
 
@@ -173,9 +175,11 @@ def _difference_of_samples(old: Sample, new: Sample) -> str | None:
 def _file_groups(files: Files) -> list[list[Any]]:
     """For each run of files: the first one's name, their number, their size and two digests."""
     sampled = files.sample_digests()
-    is_small = sum(files.identity()) <= _MOST_HASHED_BYTES
-    is_local = not any(is_url(file.path) for file in files)
-    whole = list(map(_whole_digest, files)) if is_small and is_local else None
+    size, whole = sum(files.identity()), None
+    if size <= _MOST_HASHED_BYTES and not any(is_url(file.path) for file in files):
+        whole = list(map(_whole_digest, files))
+    elif size <= _MOST_FETCHED_BYTES:
+        whole = [digest_of_parts([content]) for content in read_starts(files, size)]
     groups = []
     for run in np.array_split(np.arange(len(files)), min(len(files), _MOST_FILE_GROUPS)):
         own = slice(run[0], run[-1] + 1)

@@ -68,11 +68,14 @@ class FromIterable(SequentialSource, Sampled):
             model, done, digest = None, 0, ""
             for rows in self._groups(islice(examples, limit)):
                 model = model or self._model(rows)
-                digest = digest_of_values([digest, *(rows[:1] if done else rows)])
+                piece = self._piece(rows, done, model)
+                # Python objects are slow to digest, so one example stands for them in each group.
+                arrays = [c for c in piece.table.gather().stored.values() if kind_of(c) != "object"]
+                digest = digest_of_values([digest, *(rows[:1] if done else rows), *arrays])
                 if done + len(rows) > max(self._seen, default=0):
                     self._seen.clear()
                     self._seen[done + len(rows)] = digest
-                yield partial(self._piece, rows, done, model)
+                yield partial(Piece, *piece)
                 done += len(rows)
         finally:
             if isinstance(examples, Generator):

@@ -4,6 +4,7 @@ from itertools import islice
 
 import pytest
 from helpers import assert_resumes_everywhere, everything, write_lines
+from servers import serving
 
 import pipeline
 
@@ -191,6 +192,35 @@ def test_a_snapshot_is_compared_by_all_its_content(in_parts, tmp_path):
     assert next(iterator)["text"] == lines[50]
     lines[20], lines[70] = lines[70], lines[20]
     assert "the digest of its" in refusal(state, stored(lines))
+
+
+def test_a_generator_that_gives_other_examples_is_refused():
+    def skipping(dropped):
+        return pipeline.from_iterable(lambda: ({"x": x} for x in range(5000) if x != dropped))
+
+    assert "had other data" in refusal(state_after(skipping(1000), 1005), skipping(1010))
+
+
+def test_lines_that_moved_within_a_small_remote_file_are_noticed(tmp_path):
+    lines = [f"{number:07}" for number in range(40_000)]
+    write_lines(tmp_path / "a.txt", lines)
+    with serving(tmp_path) as site:
+        state = state_after(pipeline.read_text(f"{site.url}/a.txt"), 4000)
+        iter(pipeline.read_text(tmp_path / "a.txt")).load_state_dict(state)
+        lines[3000], lines[6000] = lines[6000], lines[3000]
+        write_lines(tmp_path / "a.txt", lines)
+        assert "file 1 was 'a.txt'" in refusal(state, pipeline.read_text(f"{site.url}/a.txt"))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_shuffle_notices_lines_that_moved_within_a_large_file(seed, tmp_path, monkeypatch):
+    for limit in ("_MOST_HASHED_BYTES", "_MOST_FETCHED_BYTES"):
+        monkeypatch.setattr(f"pipeline.iteration.identity.{limit}", 0)
+    lines = ["x" * (1 + number % 7) for number in range(40_000)]
+    path = write_lines(tmp_path / "a.txt", lines)
+    state = state_after(pipeline.read_text(path).shuffle(seed=seed), 4000)
+    lines[3000:6000] = sorted(lines[3000:6000])
+    assert refusal(state, pipeline.read_text(write_lines(path, lines)).shuffle(seed=seed))
 
 
 def test_shuffled_passes_resume_on_another_number_of_ranks():
