@@ -130,7 +130,7 @@ def _completed(chosen: Chosen, named: NamedTokenizer, args: argparse.Namespace) 
     """A prompt and an answer that are plain text need no template."""
     columns, tokenizer = chosen.columns, named.tokenizer
     read = columns_read(tuple(columns), ())
-    loses_parts = any(any(chosen.sample.values.get(name, ())) for name in read[len(columns) :])
+    loses_parts = any(name in chosen.sample.values for name in read[len(columns) :])
     if len(columns) != 2 or loses_parts or set(columns) & set(chosen.sample.chats):
         raise ValueError(
             f"{args.files[0]} holds conversations, but the tokenizer {named.name} has no chat"

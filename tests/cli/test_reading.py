@@ -216,7 +216,7 @@ def test_equally_long_files_may_be_sides_in_any_language(run, tmp_path, names, a
         ("a.jsonl", '{"tokens": ["a", "b"], "ner_tags": [1, 0]}', "Choose with --columns"),
         (
             "a.jsonl --chat instruction,output",
-            '{"instruction": "a", "input": "b", "output": "c"}',
+            '{"instruction": "a", "input": "", "output": "c"}',
             "no chat template",
         ),
     ],
