@@ -698,7 +698,8 @@ class Split(Stage):
         return {"filtered": True}
 
     def apply(self, dataset, recipe, work):
-        seed = self.seed + 3 * len(recipe.stages)  # A second split with one seed draws afresh.
+        # A second split with the same seed would draw afresh, which `expected` could not follow.
+        seed = self.seed + 3 * sum(isinstance(each, Split) for each in recipe.stages)
         return dataset.split({"a": 0.7, "b": 0.3}, by="x", seed=seed)[self.part]
 
     def expected(self, before, recipe):
