@@ -96,8 +96,8 @@ class _Trail:
         else:
             members = members_of(table)
             keys, counts = members.values, members.lengths
-        self._keys.update(keys.take([CHUNK, PLACE, SOURCE, SPAN], axis=1))
-        self._counts.update(counts.astype(np.int64))
+        self._keys.update(keys.take([CHUNK, PLACE, SOURCE, SPAN], axis=1).data)
+        self._counts.update(counts.astype(np.int64).data)
 
     @property
     def digest(self) -> str:

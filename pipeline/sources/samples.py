@@ -55,7 +55,7 @@ class RunningDigest:
                 continue
             for number, array in enumerate(arrays[::-1]):
                 array = np.ascontiguousarray(array, np.int64 if number else None)
-                self._columns[name, number].update(array.reshape(-1).view(np.uint8))
+                self._columns[name, number].update(array.reshape(-1).view(np.uint8).data)
         self.rows += len(table)
 
     @property

@@ -68,7 +68,7 @@ class Numbering:
             for block in _counting_pass(self._stage, request):
                 keys = block.table.keys
                 np.add.at(sizes, keys[:, CHUNK] * (chunks is not None), 1)
-                digest.update(keys.take([CHUNK, PLACE], axis=1))
+                digest.update(keys.take([CHUNK, PLACE], axis=1).data)
             if self._stage.length is None:
                 self.digest = self.digest or digest.hexdigest()[:8]
             self._counted = {key: rows for key, rows in self._counted.items() if key == (0, 0)}
