@@ -601,6 +601,8 @@ def _column_set(names: str | Iterable[str] | None) -> tuple[str, ...] | None:
 
 
 def _names(names: str | Iterable[str]) -> tuple[str, ...]:
+    if not isinstance(names, Iterable):
+        raise TypeError(f"expected a name or a list of names, not {names!r:.80}")
     return (names,) if isinstance(names, str) else tuple(names)
 
 

@@ -1,12 +1,14 @@
 """Adds to a plan what a changed run has carried over from its old recipe."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import count
 from typing import NamedTuple
 
 from pipeline.engine.stage import Stage, with_inputs
 from pipeline.planner.walking import Later, rewritten
 from pipeline.stages.order.continued import Continued, Rest, Trim
+from pipeline.stages.order.mix import Mix
 from pipeline.stages.order.repeat import Repeat
 from pipeline.stages.shard.base import Shard
 
@@ -47,11 +49,16 @@ def with_carried(planned: Stage, carried: Carried) -> Stage:
             isinstance(s, Shard) or s.facts.level != "examples" for s in _down_to_sources(stage)
         )
         if not any(shapes):
-            return Trim(stage, carried.cut_columns)
+            return Trim(rewritten(stage, _weighing_pieces), carried.cut_columns)
         is_source = isinstance(stage, Continued)
         return stage if is_source else with_inputs(stage, list(map(trimmed, stage.inputs)))
 
     return trimmed(rewritten(planned, continued))
+
+
+def _weighing_pieces(stage: Stage, later: Later) -> Stage:
+    is_continued = any(isinstance(each, Continued) for each in stage.lineage())
+    return replace(stage, weighs_pieces=True) if is_continued and isinstance(stage, Mix) else stage
 
 
 def _down_to_sources(stage: Stage) -> list[Stage]:

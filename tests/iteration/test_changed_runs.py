@@ -149,3 +149,23 @@ def test_a_change_that_cannot_be_exact_is_refused():
             loaded(new, iterator.state_dict(), saved_by=old)
     with pytest.raises(ValueError, match="size was 2 and is now 3"):
         loaded(old, iterator.state_dict(), saved_by=mix({"web": numbers.shuffle(seed=1)}).batch(3))
+
+
+@pytest.mark.parametrize(("by", "short_for_a_long"), [("tokens", 1), ("examples", 50)])
+def test_new_weights_hold_while_half_delivered_documents_are_finished(by, short_for_a_long):
+    lengths = {"long": 500, "short": 10}
+    sources = {
+        name: from_arrays({"ids": [[size] * size] * (500_000 // size)}).shuffle().repeat()
+        for name, size in lengths.items()
+    }
+
+    def recipe(long):
+        mixed = mix(sources, {"long": long, "short": short_for_a_long}, by=by)
+        return mixed.pack({"ids": 50}, strategy="concat").shuffle(buffer_size=20_000).batch(100)
+
+    iterator = iter(recipe(long=3))
+    iterator.seek(100)  # Half of each long document has been delivered, in scattered rows.
+    changed = iter(recipe(long=1))
+    changed.load_state_dict(iterator.state_dict(), saved_by=recipe(long=3))
+    ids = np.concatenate([batch["ids"] for batch in islice(changed, 200)])
+    assert np.mean(ids == lengths["long"]) == pytest.approx(0.5, abs=0.02)

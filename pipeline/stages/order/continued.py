@@ -127,7 +127,12 @@ class Trim(RowWise):
         return 0
 
     def apply(self, table: Columns) -> tuple[Columns, Counts]:
-        starts, stops = starts_and_stops(table.keys[:, SPAN])
-        piece = starts, np.where(stops, stops, np.iinfo(np.int64).max)
-        names = [n for n, kind in table.kinds.items() if kind == "sequence" or n in self.columns]
-        return cut_sequences(table, dict.fromkeys(names, piece)), NO_COUNTS
+        return what_is_left(table, self.columns), NO_COUNTS
+
+
+def what_is_left(table: Columns, columns: tuple[str, ...]) -> Columns:
+    """The table with its sequences, and these other columns, cut as its keys say."""
+    starts, stops = starts_and_stops(table.keys[:, SPAN])
+    piece = starts, np.where(stops, stops, np.iinfo(np.int64).max)
+    names = [name for name, kind in table.kinds.items() if kind == "sequence" or name in columns]
+    return cut_sequences(table, dict.fromkeys(names, piece))

@@ -9,15 +9,17 @@ import numpy as np
 
 from pipeline.columns.hashing import uniform
 from pipeline.columns.layout.groups import Groups
+from pipeline.columns.layout.members import starts_and_stops
 from pipeline.columns.spans import offsets_of
-from pipeline.columns.table import Table, join_tables
+from pipeline.columns.table import SPAN, Table, join_tables
 from pipeline.engine.block import BLOCK_BYTES, Counts, Step, Steps, add_counts
 from pipeline.engine.checks import one_of
 from pipeline.engine.facts import Facts, Kinds, merged_facts
-from pipeline.engine.fields import ADDED
+from pipeline.engine.fields import ADDED, SETTING
 from pipeline.engine.stage import Request, Stage
 from pipeline.engine.windows import WindowReader
 from pipeline.stages.order.combining import Combining
+from pipeline.stages.order.continued import what_is_left
 from pipeline.stages.order.mix_rows import (
     Marker,
     common_dtypes,
@@ -44,6 +46,8 @@ class Mix(Combining):
     stop: str = "all"
     source_column: str | None = None
     names: tuple[str, ...] | None = field(default=None, metadata=ADDED)
+    # In a changed run, a half-delivered example is cut down later, and weighs only what is left.
+    weighs_pieces: bool = field(default=False, repr=False, metadata=SETTING)
 
     def __post_init__(self) -> None:
         one_of("by", self.by, ("examples", "tokens"))
@@ -159,8 +163,11 @@ class _Feed:
         self.table = self.reader.peek(rows)
         if rows:
             mix.check_columns(innermost(self.table).kinds)
-        self._tokens = tokens_in(self.table, mix.facts.level)
+        weighed = what_is_left(self.table.gather(), ()) if mix.weighs_pieces else self.table
+        self._tokens = tokens_in(weighed, mix.facts.level)
         sizes = np.maximum(self._tokens, 1) if mix.by == "tokens" else np.ones(rows, int)
+        if mix.weighs_pieces and mix.by == "examples":  # An example counts with its first piece.
+            sizes *= starts_and_stops(self.table.keys[:, SPAN])[0] == 0
         self._starts = self.units + offsets_of(sizes)
         within = uniform(self.rows + np.arange(rows), self._seed) * sizes
         self._moments = (self._starts[:-1] + within) / mix.weights[self.index]
