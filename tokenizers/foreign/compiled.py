@@ -79,9 +79,18 @@ class HuggingFaceTokenizer(_CompiledTokenizer):
     """A copy of the tokenizer that neither pads nor truncates."""
 
     def __init__(self, original: Any, splits_specials: bool) -> None:
+        model = original.model
+        # A copy loses these settings, and the library's own samples follow no seed.
+        if getattr(model, "alpha", None) and model.nbest_size != 1:
+            raise ValueError(
+                f"this Hugging Face tokenizer samples (alpha={model.alpha}), and its samples "
+                "cannot be repeated in a resumed run or on another rank; give "
+                "SentencePieceTokenizer(spm_model, nbest_size=-1, alpha=...) to sample, or set "
+                "its model's alpha to None"
+            )
         self._kind, self._json = type(original), original.to_str()
         self._splits_specials = bool(splits_specials)
-        self._is_unigram = type(original.model).__name__ == "Unigram"
+        self._is_unigram = type(model).__name__ == "Unigram"
         self.revision = int(self._is_unigram)
         self.vocab_size = original.get_vocab_size()
         added = original.get_added_tokens_decoder()

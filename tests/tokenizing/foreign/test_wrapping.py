@@ -86,6 +86,20 @@ def test_a_unigram_model_keeps_its_very_scores():
         assert each.backend.to_str() == theirs.backend_tokenizer.to_str()
 
 
+@pytest.mark.parametrize("nbest_size", [None, 0, 1, 8])
+@pytest.mark.parametrize("alpha", [None, 0.0, 0.1])
+def test_a_unigram_model_is_refused_if_it_samples(alpha, nbest_size):
+    hf = pytest.importorskip("tokenizers")
+    theirs = hf.Tokenizer(hf.models.Unigram([("<unk>", 0.0), ("a", -1.0), ("aa", -1.5)], 0))
+    theirs.model.alpha, theirs.model.nbest_size = alpha, nbest_size
+    drawn = {tuple(theirs.encode("a" * 8).ids) for _ in range(50)}
+    if len(drawn) == 1:
+        assert {tuple(as_tokenizer(theirs).encode("a" * 8))} == drawn
+    else:
+        with pytest.raises(ValueError, match="samples .* give SentencePieceTokenizer"):
+            as_tokenizer(theirs)
+
+
 @pytest.mark.parametrize("splits", [False, True])
 def test_special_tokens_are_split_as_a_plain_call_would(bert_vocab, splits):
     theirs = pytest.importorskip("transformers").BertTokenizer.from_pretrained(bert_vocab.parent)
