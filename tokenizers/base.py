@@ -18,6 +18,7 @@ from pipeline.tokenizers.lingvo.interface import LingvoInterface
 from pipeline.tokenizers.lists import Texts, as_text, compact, parts_of
 from pipeline.tokenizers.parts import PART_BYTES, encode_in_parts, no_cuts, parts_of_block
 from pipeline.tokenizers.rows import Room
+from pipeline.tokenizers.specials import with_ids_after_bos
 
 
 class Tokenizer(LingvoInterface):
@@ -25,6 +26,8 @@ class Tokenizer(LingvoInterface):
 
     #: Whether the tokenizer's own library starts each text with BOS.
     adds_bos = False
+    #: The ids that its library puts between BOS and the text, such as Whisper's language and task.
+    after_bos: tuple[int, ...] = ()
     #: Whether the ids of a text are drawn at random.
     samples = False
     seed = 0
@@ -74,7 +77,7 @@ class Tokenizer(LingvoInterface):
         else:
             ids = encode_in_parts(texts, room, self._encode, self._find_cuts)
         room.fill(ids, self.bos_id, self.eos_id)
-        return ids
+        return with_ids_after_bos(ids, self.after_bos, eos) if bos and self.after_bos else ids
 
     def decode(self, ids: ArrayLike, *, stop_at_eos: bool = False) -> str:
         """The text of one sequence of ids. `stop_at_eos` ends it before the first EOS."""
@@ -103,7 +106,8 @@ class Tokenizer(LingvoInterface):
         """All that decides the ids, as JSON. Tokenizers of equal identity give equal ids."""
         seed = {"seed": self.seed} if self.samples else {}
         specials = {"pad_id": self.pad_id, "bos_id": self.bos_id, "eos_id": self.eos_id}
-        return {"class": type(self).__name__, **self._identity(), **specials, **seed}
+        start = {"after_bos": list(self.after_bos)} if self.after_bos else {}
+        return {"class": type(self).__name__, **self._identity(), **specials, **start, **seed}
 
     def __getstate__(self) -> dict[str, Any]:
         return {

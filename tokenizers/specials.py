@@ -1,12 +1,22 @@
-"""Keeps a text that holds its BOS or EOS already from getting a second one."""
+"""Gives a text its special ids, and no second BOS or EOS if it holds one already."""
 
 from typing import Any
 
 import numpy as np
 
 from pipeline.columns import Ragged, Text
+from pipeline.columns.spans import offsets_of
 
 _WHITESPACE = np.frombuffer(b" \t\r\n", np.uint8)
+
+
+def with_ids_after_bos(ids: Ragged, extra: tuple[int, ...], has_eos: bool) -> Ragged:
+    """Puts `extra` after each row's added BOS, unless the text spells out a start of its own."""
+    values, starts = ids.values, ids.offsets[:-1]
+    lacks = (ids.lengths == 1 + has_eos) | (values.take(starts + 1, mode="clip") != values[starts])
+    places = np.repeat(starts[lacks] + 1, len(extra))
+    values = np.insert(values, places, np.tile(extra, np.count_nonzero(lacks)))
+    return Ragged(values, offsets_of(ids.lengths + len(extra) * lacks))
 
 
 def holds_doubles(column: Any, bos_id: int | None, eos_id: int | None) -> bool:

@@ -123,9 +123,10 @@ def _ids_before_text(backend: Any) -> list[int]:
 
 
 def _with_bos(tokenizer: Tokenizer, before_text: list[Any]) -> Tokenizer:
-    """Notes whether the tokenizer's own library starts each text with a BOS, and which."""
+    """Notes whether the tokenizer's own library starts each text with a BOS, and with which ids."""
     if before_text and before_text[0] is not None:
         tokenizer.bos_id, tokenizer.adds_bos = before_text[0], True
+        tokenizer.after_bos = tuple(before_text[1:])
     return tokenizer
 
 

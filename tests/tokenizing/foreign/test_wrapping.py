@@ -121,6 +121,21 @@ def test_transformers(bert_vocab):
         assert tokenizer.decode(expected[0]) == theirs.decode(expected[0], skip_special_tokens=True)
 
 
+def test_whisper_keeps_its_language_and_task():
+    transformers = pytest.importorskip("transformers")
+    theirs = transformers.AutoTokenizer.from_pretrained(
+        "openai/whisper-tiny", language="german", task="transcribe"
+    )
+    expected = theirs(TEXTS)["input_ids"]
+    assert len(expected[1]) == 5
+    ours = as_tokenizer(theirs)
+    for texts in (TEXTS, theirs.batch_decode(expected)):
+        examples = from_arrays({"text": texts}).tokenize(ours)
+        assert [example["text"].tolist() for example in examples] == expected
+    bare = from_arrays({"text": TEXTS}).tokenize(ours, bos=False)
+    assert [example["text"].tolist() for example in bare] == [ids[4:] for ids in expected]
+
+
 def test_tiktoken():
     encoding = pytest.importorskip("tiktoken").Encoding(
         "bytes",
