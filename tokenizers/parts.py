@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 
 import numpy as np
@@ -13,6 +14,7 @@ from pipeline.tokenizers.rows import Room, join_rows, slices_of_size
 PART_BYTES = 2 << 20
 # A long text is cut about this often, at a place that is looked for in stretches of this size.
 _CUT_BYTES, _STRETCH_BYTES = 1 << 18, 1 << 12
+_END_OF_CLAUSE = re.compile("[A-Za-z\u3041-\u3096\u30a1-\u30fa\u4e00-\u9fa5](?=[,，、。])")
 
 #: Gives the places in a stretch of a text at which it may be cut.
 CutFinder = Callable[[np.ndarray], np.ndarray]
@@ -20,6 +22,19 @@ CutFinder = Callable[[np.ndarray], np.ndarray]
 
 def no_cuts(data: np.ndarray) -> np.ndarray:
     return np.zeros(0, np.intp)
+
+
+def or_clause_ends(cuts: np.ndarray, data: np.ndarray) -> np.ndarray:
+    """`cuts`, or failing those the first place between a letter and a comma or a Chinese full stop.
+
+    Text without spaces, such as Chinese or minified JSON, may offer no other place to cut.
+    """
+    if len(cuts):
+        return cuts
+    text = data.tobytes().decode(errors="surrogateescape")
+    if not (found := _END_OF_CLAUSE.search(text)):
+        return cuts
+    return np.array([len(text[: found.end()].encode(errors="surrogateescape"))])
 
 
 def parts_of_block(texts: Text) -> list[slice]:

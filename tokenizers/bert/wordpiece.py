@@ -14,6 +14,7 @@ from pipeline.tokenizers.cache.by_word import WordTokenizer
 from pipeline.tokenizers.cache.words import split_words
 from pipeline.tokenizers.files import FilePath, digest, read_lines, require_tokens
 from pipeline.tokenizers.lazy import lazy
+from pipeline.tokenizers.parts import or_clause_ends
 from pipeline.tokenizers.rows import (
     ids_from_lists,
     join_rows,
@@ -80,6 +81,9 @@ class WordPieceTokenizer(WordTokenizer):
                 else:
                     ids += self._cut_word(word)
         return ids
+
+    def _find_cuts(self, data: np.ndarray) -> np.ndarray:
+        return or_clause_ends(super()._find_cuts(data), data)
 
     def _cut_word(self, word: str) -> list[int]:
         ids, known, least = [], self._ids, 0

@@ -14,7 +14,7 @@ from pipeline.tokenizers.bpe.patterns import LIKE_GPT2, TEXT_END, follows_visibl
 from pipeline.tokenizers.bpe.splitting import Matcher, Splitter
 from pipeline.tokenizers.cache.table import WordCache
 from pipeline.tokenizers.cache.words import LONGEST_KEY, Words
-from pipeline.tokenizers.parts import encode_in_parts
+from pipeline.tokenizers.parts import encode_in_parts, or_clause_ends
 from pipeline.tokenizers.rows import (
     Room,
     drop_values,
@@ -71,7 +71,8 @@ class ByteLevelBpe:
         # Whitespace at the end of a text may split in a way of its own, so no part may end within
         # a run of it.
         is_in_no_run = follows_visible(data) | (data[2:-1] > ord(" "))
-        return np.flatnonzero(word_starts(data, self._like_gpt2) & is_in_no_run) + 2
+        cuts = np.flatnonzero(word_starts(data, self._like_gpt2) & is_in_no_run) + 2
+        return or_clause_ends(cuts, data)
 
     def _encode_words(self, words: Bytes) -> tuple[Ragged, None]:
         pieces, borders = self._splitter.split(words)

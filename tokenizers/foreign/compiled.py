@@ -17,9 +17,14 @@ from pipeline.tokenizers.converted.encoder import converted_encoder
 from pipeline.tokenizers.converted.models import unigram_model_of
 from pipeline.tokenizers.files import digest
 from pipeline.tokenizers.foreign.names import USUAL_NAMES
-from pipeline.tokenizers.foreign.words import CachedWords, is_separable, splits_before_spaces
+from pipeline.tokenizers.foreign.words import (
+    CachedWords,
+    is_separable,
+    splits_before_spaces,
+    splits_clauses,
+)
 from pipeline.tokenizers.lazy import lazy
-from pipeline.tokenizers.parts import no_cuts
+from pipeline.tokenizers.parts import no_cuts, or_clause_ends
 from pipeline.tokenizers.rows import Room, ids_from_lists, spans_ended_by
 
 # The library is quicker on a block of fewer bytes than this.
@@ -136,6 +141,14 @@ class HuggingFaceTokenizer(_CompiledTokenizer):
 
     def _is_separable(self) -> bool:
         return is_separable(self.backend)
+
+    def _find_cuts(self, data: np.ndarray) -> np.ndarray:
+        cuts = super()._find_cuts(data)
+        return or_clause_ends(cuts, data) if self._splits_clauses else cuts
+
+    @lazy
+    def _splits_clauses(self) -> bool:
+        return self.method == "cache" and splits_clauses(self.backend)
 
     def _decode(self, ids: list[int]) -> str:
         return self.backend.decode(ids)

@@ -67,6 +67,13 @@ def is_separable(backend: Any) -> bool:
     )
 
 
+def splits_clauses(backend: Any) -> bool:
+    """Whether a tokenizer that `is_separable` may also have its text cut by `or_clause_ends`."""
+    steps = {step["type"] for step in steps_of(backend.pre_tokenizer)}
+    added = "".join(token.content for token in backend.get_added_tokens_decoder().values())
+    return "WhitespaceSplit" not in steps and added.isascii() and "," not in added
+
+
 def steps_of(step: Any) -> list[Any]:
     """The settings of a normaliser or pre-tokenizer, or of each in a sequence of them."""
     if not isinstance(step, dict | None):

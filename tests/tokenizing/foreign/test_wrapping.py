@@ -96,7 +96,7 @@ def test_a_unigram_model_is_refused_if_it_samples(alpha, nbest_size):
     if len(drawn) == 1:
         assert {tuple(as_tokenizer(theirs).encode("a" * 8))} == drawn
     else:
-        with pytest.raises(ValueError, match="samples .* give SentencePieceTokenizer"):
+        with pytest.raises(ValueError, match=r"samples .* give SentencePieceTokenizer"):
             as_tokenizer(theirs)
 
 

@@ -185,6 +185,8 @@ def test_a_huge_text_is_encoded_in_stretches(any_model, sample_texts, always_cac
         "a",
         " ".join(chance.choices(words, k=30_000)),
         "the " * 6000,
+        "".join(chance.choices(words, k=30_000)).replace("\n", ""),
+        "語の" * 20_000,
         "-" * 30_000,
         "-" * 17_000,
     ]
