@@ -7,8 +7,6 @@ import numpy as np
 from pipeline.columns import Ragged, Text
 from pipeline.columns.spans import offsets_of
 
-_WHITESPACE = np.frombuffer(b" \t\r\n", np.uint8)
-
 
 def with_ids_after_bos(ids: Ragged, extra: tuple[int, ...], has_eos: bool) -> Ragged:
     """Puts `extra` after each row's added BOS, unless the text spells out a start of its own."""
@@ -59,7 +57,15 @@ def without_doubles(ids: Ragged, texts: Text, bos_id: int | None, eos_id: int | 
         last = (own > 0) & (ids.buffer.take(ends - 2, mode="clip") == eos_id)
         # A chat template puts a line break after its EOS.
         rows = np.flatnonzero((own > 1) & (ids.buffer.take(ends - 3, mode="clip") == eos_id))
-        last[rows] |= np.isin(texts.buffer[(texts.starts + texts.lengths)[rows] - 1], _WHITESPACE)
+        last[rows] |= np.array([_ends_with_name(text) for text in texts[rows]], bool)
     if not (first.any() or last.any()):
         return ids
     return ids.cut(first.astype(np.int64), ids.lengths - first - last)
+
+
+def _ends_with_name(text: str) -> bool:
+    """Whether a name such as `</s>` or `[SEP]` and then whitespace end the text.
+
+    Whitespace alone is no proof: T5 and BERT drop it, so the id after EOS may be a word's.
+    """
+    return text[-1:].isspace() and text.rstrip().endswith((">", "]"))

@@ -136,6 +136,13 @@ def test_whisper_keeps_its_language_and_task():
     assert [example["text"].tolist() for example in bare] == [ids[4:] for ids in expected]
 
 
+def test_a_word_after_an_inner_eos_is_no_line_break(bert_vocab):
+    theirs = pytest.importorskip("transformers").BertTokenizer.from_pretrained(bert_vocab.parent)
+    texts = ["a [SEP] a\n", "a [SEP] a "]
+    examples = from_arrays({"text": texts}).tokenize(theirs)
+    assert [example["text"].tolist() for example in examples] == theirs(texts)["input_ids"]
+
+
 def test_tiktoken():
     encoding = pytest.importorskip("tiktoken").Encoding(
         "bytes",
