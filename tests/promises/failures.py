@@ -22,7 +22,12 @@ from promises.stages import Shard, generated
 import pipeline.stages
 
 _CPU_SECONDS = 20
-_SHORT_STEPS = {"_STEP_ROWS": 11, "_STEP_BATCHES": 4, "_MAP_BLOCK_ROWS": 13}
+_SHORT_STEPS = {
+    "_STEP_ROWS": 11,
+    "_STEP_BATCHES": 4,
+    "_MAP_BLOCK_ROWS": 13,
+    "_LEAST_BLOCK_BYTES": 512,
+}
 _TRIES = 8  # Some checks draw their steps, so a smaller recipe gets several chances to fail.
 
 
@@ -47,6 +52,7 @@ def shorten_steps(patch):
         for constant, size in _SHORT_STEPS.items():
             if hasattr(module, constant):
                 patch.setattr(module, constant, size)
+    patch.setattr("pipeline.stages.rowwise.tokenize.BLOCK_BYTES", 2048)
 
 
 @contextmanager
