@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from abc import abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -28,6 +29,8 @@ class Tokenizer(LingvoInterface):
     adds_bos = False
     #: The ids that its library puts between BOS and the text, such as Whisper's language and task.
     after_bos: tuple[int, ...] = ()
+    #: Attributes that release 0.3.0 gave other values, with those values.
+    earlier: Mapping[str, Any] = {}
     #: Whether the ids of a text are drawn at random.
     samples = False
     seed = 0
@@ -108,6 +111,14 @@ class Tokenizer(LingvoInterface):
         specials = {"pad_id": self.pad_id, "bos_id": self.bos_id, "eos_id": self.eos_id}
         start = {"after_bos": list(self.after_bos)} if self.after_bos else {}
         return {"class": type(self).__name__, **self._identity(), **specials, **start, **seed}
+
+    def unrevised(self) -> Tokenizer:
+        """The tokenizer as release 0.3.0 had it, for a run that resumes from that release."""
+        if not self.earlier:
+            return self
+        earlier = copy.copy(self)
+        vars(earlier).update(self.earlier, earlier={})
+        return earlier
 
     def __getstate__(self) -> dict[str, Any]:
         return {

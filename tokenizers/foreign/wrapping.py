@@ -44,6 +44,7 @@ def as_tokenizer(
                 raise ValueError(f"{name} must be an integer that is not negative, not {id!r}")
             wrapped = copy.copy(wrapped) if wrapped is tokenizer else wrapped
             setattr(wrapped, name, int(id))
+            wrapped.earlier = {key: old for key, old in wrapped.earlier.items() if key != name}
     return wrapped
 
 
@@ -125,6 +126,8 @@ def _ids_before_text(backend: Any) -> list[int]:
 def _with_bos(tokenizer: Tokenizer, before_text: list[Any]) -> Tokenizer:
     """Notes whether the tokenizer's own library starts each text with a BOS, and with which ids."""
     if before_text and before_text[0] is not None:
+        if before_text != [tokenizer.bos_id]:
+            tokenizer.earlier = {"bos_id": tokenizer.bos_id, "after_bos": ()}
         tokenizer.bos_id, tokenizer.adds_bos = before_text[0], True
         tokenizer.after_bos = tuple(before_text[1:])
     return tokenizer

@@ -88,7 +88,13 @@ class Tokenize(RowWise):
     def unrevised(self) -> Stage:
         bos = False if self.is_bos_default else self.bos
         is_same = self.doubles or (self.bos is False and not self.eos)
-        return self if is_same else replace(self, bos=bos, doubles=True)
+        if is_same and not any(each.earlier for each in self._all()):
+            return self
+        earlier = {id(each): each.unrevised() for each in self._all()}
+        given = self.tokenizer
+        if isinstance(given, Mapping):
+            given = {name: earlier[id(each)] for name, each in given.items()}
+        return replace(self, tokenizer=earlier.get(id(given), given), bos=bos, doubles=True)
 
     def has_changed(self, evidence: Evidence) -> bool:
         # A later stage may have hidden a second BOS or EOS, and then the texts are encoded again.

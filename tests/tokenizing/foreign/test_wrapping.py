@@ -134,6 +134,9 @@ def test_whisper_keeps_its_language_and_task():
         assert [example["text"].tolist() for example in examples] == expected
     bare = from_arrays({"text": TEXTS}).tokenize(ours, bos=False)
     assert [example["text"].tolist() for example in bare] == [ids[4:] for ids in expected]
+    # Saved states of 0.3.0 know it by the BOS that its attribute names.
+    earlier = ours.unrevised().identity()
+    assert (earlier["bos_id"], "after_bos" in earlier) == (theirs.bos_token_id, False)
 
 
 def test_a_word_after_an_inner_eos_is_no_line_break(bert_vocab):
