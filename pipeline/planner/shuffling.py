@@ -1,6 +1,7 @@
 """What a `shuffle` needs of the stages before it."""
 
 from dataclasses import replace
+from itertools import dropwhile
 
 from pipeline.engine.stage import Stage, Storing, Transform, with_inputs
 from pipeline.engine.threads import Workers
@@ -37,6 +38,11 @@ def with_known_chunks(stage: Stage, later: Later, workers: Workers, *, same_draw
     """
     if not (isinstance(stage, Storing) and stage.stores):
         return stage
+    after_mix = dropwhile(lambda each: not isinstance(each, Mix) or each.facts.endless, later)
+    if same_draws and any(isinstance(each, Shuffle) and not each.buffer_size for each in after_mix):
+        # How a mixture is shuffled depends on whether its length is known, so that must not
+        # depend on whether the snapshot was written before.
+        stage.as_source(workers)
     counted = False
     for each in later:
         if each.facts.level != "examples" or not isinstance(each, Transform):

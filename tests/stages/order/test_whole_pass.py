@@ -159,3 +159,9 @@ def test_a_filter_of_random_draws_cannot_leak_through_a_split():
 def test_a_seeded_filter_of_a_snapshot_keeps_its_members_when_a_shuffle_follows(counted, tmp_path):
     kept = counted(NUMBERS.snapshot(tmp_path)).filter(lambda _, rng: rng.random() < 0.5, seed=1)
     assert sorted(column(kept.shuffle(), "x")) == column(kept, "x")
+
+
+def test_a_shuffled_mixture_has_one_order_before_and_after_its_snapshot_is_written(tmp_path):
+    stored = pipeline.read_text(write_lines(tmp_path / "a", range(20))).snapshot(tmp_path / "cache")
+    mixed = mix([stored, from_arrays({"text": list("abcdef")})]).shuffle()
+    assert everything(mixed) == everything(mixed)
