@@ -195,7 +195,11 @@ class SeededFilter(Stage):
         return not facts.endless
 
     def changes(self, facts, recipe):
-        return _cut_by_place(facts) | {"filtered": True, "same_members": False, "same_order": False}
+        changes = {"filtered": True, "same_members": False, "same_order": False}
+        # The rows that `map_blocks` keeps draw by their place in its block, as the manual says.
+        if any(isinstance(stage, Filter) and stage.blocks for stage in recipe.stages):
+            changes["loose_members"] = True
+        return _cut_by_place(facts) | changes
 
     def apply(self, dataset, recipe, work):
         return dataset.filter(functions.lucky, seed=self.seed)
@@ -794,7 +798,9 @@ class Unbatch(Stage):
     weight = 6
 
     def fits(self, facts):
-        return facts.level == "batches" and not facts.unmarked
+        # A rank whose every pass is padding would have nothing to give, for ever.
+        may_spin = facts.endless and facts.padded
+        return facts.level == "batches" and not facts.unmarked and not may_spin
 
     def changes(self, facts, recipe):
         level = "rows" if facts.packed else "examples"

@@ -27,6 +27,10 @@ _SELF_CONTAINED = frozenset(
     "abc bisect builtins collections copy copyreg dataclasses enum functools hashlib heapq html"  # noqa: SIM905
     " itertools json math numpy operator pipeline random re string typing unicodedata zlib".split()
 )
+# What these give depends on settings of the whole process, such as its locale or time zone.
+_WITH_SETTINGS = frozenset(
+    {"_locale", "calendar", "csv", "datetime", "decimal", "gettext", "locale", "mimetypes"}
+)
 _READING_NAMES = ("open", "load", "read", "fromfile", "memmap", "genfromtxt", "Tokenizer")
 
 Origin = Literal["ours", "standard", "installed", "own"]
@@ -77,6 +81,10 @@ class UserCode:
     @property
     def libraries(self) -> set[str]:
         return self.packages - sys.stdlib_module_names - {_PACKAGE, "numpy"}
+
+    @property
+    def obeys_settings(self) -> bool:
+        return not _WITH_SETTINGS.isdisjoint(self.packages)
 
     def names(self, *words: str) -> bool:
         """Whether a name in the code holds one of the words."""

@@ -63,7 +63,8 @@ class Watch:
         used, trial = self.recorder.used, None
         if self.recorder.code:
             used.update(*map(dependencies_of, inner))
-        if used.incomplete and not used.reads_own_output():
+        may_miss_changes = used.incomplete or self.recorder.code.obeys_settings
+        if may_miss_changes and not used.reads_own_output():
             trial = trial_for(self._recipe.stage, stored(manifest), self.recorder)
         self._effects.note()
         self._recipe.remember_fingerprint()

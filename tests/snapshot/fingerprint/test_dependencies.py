@@ -1,5 +1,6 @@
 """Whatever a function reads counts, however it finds it, and nothing that it writes does."""
 
+import decimal
 import importlib
 import logging
 import multiprocessing
@@ -483,3 +484,15 @@ def test_a_trial_notices_an_unseen_change_to_the_last_outputs(tmp_path, monkeypa
     for version in ("one", "two"):
         text(version)
         assert list(stored)[-1]["text"] == version
+
+
+def test_a_setting_of_the_process_counts(tmp_path, monkeypatch):
+    def third(row):
+        return {"n": str(decimal.Decimal(int(row["n"])) / 3)}
+
+    thirds = pipeline.from_arrays({"n": [1]}).map(third).snapshot(tmp_path)
+    for digits, expected in [(2, "0.33"), (4, "0.3333")]:
+        # New threads start from the default context.
+        monkeypatch.setattr(decimal.DefaultContext, "prec", digits)
+        with decimal.localcontext(decimal.DefaultContext):
+            assert column(thirds, "n") == [expected]
