@@ -54,7 +54,7 @@ def plan(
 
     def placed(stage: Stage, later: Later) -> Stage:
         if isinstance(stage, Shard):
-            return place_shard(stage, later, in_step=is_latest)
+            return place_shard(stage, in_step=is_latest)
         return (
             with_reshuffle(replace(stage, redraws=is_latest)) if isinstance(stage, Cut) else stage
         )

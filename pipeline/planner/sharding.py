@@ -14,17 +14,17 @@ from pipeline.stages.shard.rows import DealRows, DivideChunks
 _EVEN_CHUNKS = 16  # With this many chunks each, the ranks' parts are about equal.
 
 
-def place_shard(shard: Shard, later: Later, *, in_step: bool) -> Stage:
+def place_shard(shard: Shard, *, in_step: bool) -> Stage:
     """Moves the shard in front of the stages that can run on this rank's part alone."""
     stage = shard.upstream
     if stage.facts.level == "examples":
         # Shuffled examples are dealt on over the end of a pass, which keeps the ranks in step.
         # Others are divided alike in each pass, so that a later shuffle can still permute chunks.
-        shuffles = [any(isinstance(s, Shuffle) for s in each) for each in (stage.lineage(), later)]
-        if in_step and stage.facts.repeats and shuffles == [True, False]:
+        is_shuffled = any(isinstance(each, Shuffle) for each in stage.lineage())
+        if in_step and stage.facts.repeats and is_shuffled:
             return replace(shard, across_passes=True)
         if isinstance(stage, Repeat):
-            inner = place_shard(replace(shard, upstream=stage.upstream), later, in_step=in_step)
+            inner = place_shard(replace(shard, upstream=stage.upstream), in_step=in_step)
             return replace(stage, upstream=inner)
         return shard
     functions: list[Transform] = []

@@ -107,7 +107,12 @@ class DealRows(Dealing):
 
     def _check_ranks_were_in_step(self, request: Request, ranks: int, uneven: bool) -> None:
         may_drift = self.repeated and self.facts.level == "examples" and not self.drop_remainder
-        if uneven or (may_drift and request.epoch and count_rows(self.upstream, request) % ranks):
+        if may_drift and request.epoch and not uneven:
+            # If each pass draws its own rows, this one does not tell how many the others had.
+            facts = (stage.facts for stage in self.upstream.lineage())
+            differ = any(f.varies_by_pass and f.by_row and not f.keeps_rows for f in facts)
+            uneven = differ or count_rows(self.upstream, request) % ranks > 0
+        if uneven:
             raise ValueError(
                 f"this state resumes only on {ranks} shards, not {self.num_shards}: the shards got"
                 " unequal parts of each pass, so one shard's state does not tell where the others"

@@ -148,3 +148,24 @@ def test_dealt_examples_resume_on_other_shards_but_divided_reading_is_refused():
     ]
     with pytest.raises(ValueError, match="shard had other"):
         iter(numbers.shard(3, 0)).load_state_dict(iter(numbers.shard(2, 0)).state_dict())
+
+
+def test_a_later_shuffle_leaves_each_rank_its_examples():
+    shuffled = from_arrays({"x": [1, 2]}).repeat(3).shuffle()
+    for rank in range(5):
+        own = shuffled.shard(5, rank)
+        assert sorted(column(own.shuffle(), "x")) == sorted(column(own, "x")) != []
+
+
+def test_passes_of_random_sizes_are_never_resumed_wrongly_on_other_ranks():
+    sampled = from_arrays({"x": range(12)}).filter(lambda _, rng: rng.random() < 0.5, seed=0)
+    passes = sampled.repeat(20)
+    iterator, seen = iter(passes.shard(2, 0)), 0
+    for _ in iterator:
+        if iterator.stats.get("passes"):
+            seen += 1
+            alone = iter(passes.shard(1, 0))
+            with pytest.raises(ValueError, match="only on 2 shards"):
+                alone.load_state_dict(iterator.state_dict())
+                next(alone)
+    assert seen
