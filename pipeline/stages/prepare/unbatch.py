@@ -133,7 +133,7 @@ class Unbatch(Transform):
         is_real, packed = held > 0, self.facts.level == "rows"
         arrays = {name: _by_row(name, batch[name], len(held))[is_real] for name in batch}
         stems = [name for name in arrays if name + SEGMENT_IDS in arrays]
-        marks = {stem + suffix for stem in stems for suffix in _MARKS}
+        marks = {stem + suffix for stem in stems for suffix in _MARKS} & arrays.keys()
         if packed:
             return self._packed_rows(arrays, {*stems, *marks})
         cuts = {}

@@ -173,3 +173,9 @@ def test_unbatch_refuses_what_it_cannot_tell():
         list(padded.map(lambda b: {**b, "n": b["n"][:2]}).unbatch())
     with pytest.raises(ValueError, match="needs batches"):
         EXAMPLES.unbatch()
+
+
+def test_packed_rows_need_no_positions():
+    batches = from_arrays({"ids": [[5, 6]], "label": [1]}).pack({"ids": 3}).batch(2)
+    (row,) = batches.select("ids", "ids_segment_ids", "label", "example_mask").unbatch()
+    assert (row["ids"].tolist(), row["label"].tolist()) == ([5, 6, 0], [1])
