@@ -176,6 +176,6 @@ def test_unbatch_refuses_what_it_cannot_tell():
 
 
 def test_packed_rows_need_no_positions():
-    batches = from_arrays({"ids": [[5, 6]], "label": [1]}).pack({"ids": 3}).batch(2)
+    batches = pipeline.from_arrays({"ids": [[5, 6]], "label": [1]}).pack({"ids": 3}).batch(2)
     (row,) = batches.select("ids", "ids_segment_ids", "label", "example_mask").unbatch()
     assert (row["ids"].tolist(), row["label"].tolist()) == ([5, 6, 0], [1])
