@@ -39,6 +39,7 @@ class Facts:
     loose_rows: bool = False  # A later shuffle may change which examples share a row.
     loose_members: bool = False  # A later shuffle may change which examples there are.
     cuts: int = 0  # The stages so far that drop an output for its place, not for its content.
+    draws_by_block: bool = False  # A `map_blocks` has dropped rows.
     branchings: int = 0
     draws: tuple = ()  # The columns of random draws that must be new in each pass.
 

@@ -172,7 +172,8 @@ class Filter(Stage):
         return not facts.endless and (facts.level == "examples" or not self.blocks)
 
     def changes(self, facts, recipe):
-        return {"filtered": True} | ({} if facts.level == "examples" else _cut_by_place(facts))
+        changes = {"filtered": True, "draws_by_block": facts.draws_by_block or self.blocks}
+        return changes | ({} if facts.level == "examples" else _cut_by_place(facts))
 
     def apply(self, dataset, recipe, work):
         if self.blocks:
@@ -192,14 +193,11 @@ class SeededFilter(Stage):
         return cls(_seed(rng))
 
     def fits(self, facts):
-        return not facts.endless
+        # Draws that go by the block differ from recipe to recipe, so no other can be the oracle.
+        return not facts.endless and not facts.draws_by_block
 
     def changes(self, facts, recipe):
-        changes = {"filtered": True, "same_members": False, "same_order": False}
-        # The rows that `map_blocks` keeps draw by their place in its block, as the manual says.
-        if any(isinstance(stage, Filter) and stage.blocks for stage in recipe.stages):
-            changes["loose_members"] = True
-        return _cut_by_place(facts) | changes
+        return _cut_by_place(facts) | {"filtered": True, "same_members": False, "same_order": False}
 
     def apply(self, dataset, recipe, work):
         return dataset.filter(functions.lucky, seed=self.seed)

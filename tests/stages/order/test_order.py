@@ -160,3 +160,13 @@ def test_map_blocks_draws_the_same_whether_or_not_windows_share_a_step(monkeypat
     together = column(drawn, "x")
     monkeypatch.setattr("pipeline.stages.order.shuffle.Shuffle._windows_at_once", lambda *_: 1)
     assert column(drawn, "x") == together
+
+
+def test_a_random_filter_after_dropped_rows_keeps_the_sides_of_a_split_apart():
+    some = from_arrays({"x": range(9000)}).map_blocks(lambda c: {"x": c["x"][c["x"] % 3 > 0]})
+    shuffled = some.filter(lambda _, rng: rng.random() < 0.5, seed=1).shuffle()
+    taken, skipped = (
+        column(side.repeat(2), "x") for side in (shuffled.take(500), shuffled.skip(500))
+    )
+    assert (len(taken), len(skipped)) == (2 * len(set(taken)), 2 * len(set(skipped)))
+    assert len(taken) == 1000 and set(taken).isdisjoint(skipped)
