@@ -51,10 +51,10 @@ def grain_stream(examples: Any) -> Any:
 
 
 def grain_packed_batches(run: Run, examples: Any) -> Any:
-    """Grain's packed batches of a `MapDataset` of pairs that all fit a row."""
+    """Grain's packed batches of a dataset of pairs that all fit a row."""
     import grain
 
-    stream = grain_stream(examples)
+    stream = grain_stream(examples) if isinstance(examples, grain.MapDataset) else examples
     rows = grain.experimental.FirstFitPackIterDataset(
         stream, length_struct=dict.fromkeys(COLUMNS, run.length), num_packing_bins=128
     )

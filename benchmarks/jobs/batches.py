@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import random
 from functools import partial
 from typing import Any
@@ -13,6 +14,8 @@ from benchmarks.harness import FIRST, LATER, Input, Job, Result, Run, Sequences,
 from benchmarks.inputs import OTHER_PAIRS, PAIRS, SPM_MODEL
 from benchmarks.recipes import COLUMNS
 
+_LINES_A_CALL = 1024
+
 
 def pack(pairs: Input, run: Run) -> Result:
     recipes.import_ours()
@@ -22,7 +25,7 @@ def pack(pairs: Input, run: Run) -> Result:
 
 
 def pack_with_grain(pairs: Input, run: Run) -> Result:
-    """Grain is quickest when one call to the library, on every core, has made all the ids."""
+    """In one process, Grain is quickest when one call to the library has made all the ids."""
     import grain
     import sentencepiece
 
@@ -42,6 +45,38 @@ def pack_with_grain(pairs: Input, run: Run) -> Result:
         return recipes.grain_packed_batches(run, grain.MapDataset.source(examples))
 
     return run.passes(batches, run.megabytes(pairs), recipes.batch_tokens)
+
+
+def pack_with_grain_processes(pairs: Input, run: Run) -> Result:
+    """Each core has a process, which tokenizes many lines at a call and packs them."""
+    import grain
+    import sentencepiece
+    from absl import flags
+
+    flags.FLAGS.mark_as_parsed()
+    run.start()
+    model = sentencepiece.SentencePieceProcessor(run.path(SPM_MODEL), add_eos=True, num_threads=1)
+    length, (src, tgt) = run.length, COLUMNS
+
+    class Tokenize(grain.experimental.FlatMapTransform):
+        max_fan_out = _LINES_A_CALL
+
+        def flat_map(self, lines: list[str]) -> list[dict[str, np.ndarray]]:
+            ids = model.encode_as_numpy([side for line in lines for side in line.split("\t")])
+            return [
+                {src: source, tgt: target}
+                for source, target in zip(ids[::2], ids[1::2], strict=True)
+                if len(source) <= length and len(target) <= length
+            ]
+
+    lines = run.lines(pairs)
+    random.Random(0).shuffle(lines)
+    calls = [lines[at : at + _LINES_A_CALL] for at in range(0, len(lines), _LINES_A_CALL)]
+    stream = recipes.grain_stream(grain.MapDataset.source(calls))
+    examples = grain.experimental.FlatMapIterDataset(stream, Tokenize())
+    options = grain.MultiprocessingOptions(num_workers=os.cpu_count())
+    batches = recipes.grain_packed_batches(run, examples).mp_prefetch(options)
+    return run.passes(lambda: batches, run.megabytes(pairs), recipes.batch_tokens)
 
 
 def _bounds(run: Run) -> list[int]:
@@ -100,6 +135,9 @@ def _add_jobs(suffix: str, what: str, pairs: Input, over_grain: dict[str, float]
     job = Job(f"text-to-packed{suffix}", f"{what} to shuffled, packed batches", "MB/s", inputs)
     job.ours(partial(pack, pairs))
     job.peer("Grain", "others", over_grain)(partial(pack_with_grain, pairs))
+    job.peer("Grain, a process a core", "others", over_grain)(
+        partial(pack_with_grain_processes, pairs)
+    )
     job = Job(f"text-to-buckets{suffix}", f"{what} to shuffled, bucketed batches", "MB/s", inputs)
     job.ours(partial(bucket, pairs))
     job.peer("tf.data", "tensorflow", {FIRST: 7, LATER: 20})(partial(bucket_with_tf_data, pairs))

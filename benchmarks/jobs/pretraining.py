@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import os
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -91,7 +92,9 @@ def _split_like_rows(documents: Sequences) -> Sequences:
 
 
 def _tiktoken_alone(corpus: Input, run: Run) -> Result:
-    """Arrays from a pool of threads are quicker than the lists of `encode_ordinary_batch`."""
+    """It is quickest with arrays and an `Encoding` for each thread. Threads that share one wait for
+    each other, and on some CPUs are then slower than a single thread.
+    """
     from tiktoken import Encoding
     from tiktoken_ext.openai_public import r50k_pat_str
     from transformers.convert_slow_tokenizer import bytes_to_unicode
@@ -104,11 +107,17 @@ def _tiktoken_alone(corpus: Input, run: Run) -> Result:
     ranks = {bytes(map(byte_of.get, token)): id for token, id in vocab if token not in specials}
 
     def load() -> Callable[[list[str]], Any]:
-        encoding = Encoding(
-            "peer", pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens=specials
-        )
-        encode = partial(encoding.encode_to_numpy, allowed_special="all")
-        pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+        own = threading.local()
+
+        def make_encoding() -> None:
+            own.encoding = Encoding(
+                "peer", pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens=specials
+            )
+
+        def encode(text: str) -> np.ndarray:
+            return own.encoding.encode_to_numpy(text, allowed_special="all")
+
+        pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)), initializer=make_encoding)
         return lambda texts: list(pool.map(encode, texts))
 
     def read(rows: list[np.ndarray]) -> Sequences:
