@@ -53,7 +53,7 @@ if TYPE_CHECKING:
     )
     from pipeline.training.masks import causal_mask, cross_attention_mask, self_attention_mask
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # A program uses few of these, so each module loads when it is first needed.
 _ON_USE = {

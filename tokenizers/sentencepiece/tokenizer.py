@@ -16,7 +16,7 @@ from pipeline.errors import DataError
 from pipeline.tokenizers.base import Texts, Tokenizer
 from pipeline.tokenizers.files import FilePath, digest
 from pipeline.tokenizers.lazy import lazy
-from pipeline.tokenizers.lists import utf8_of
+from pipeline.tokenizers.lists import sample_of, utf8_of
 from pipeline.tokenizers.rows import Room
 from pipeline.tokenizers.search.unigram import Unigram
 from pipeline.tokenizers.sentencepiece.library import SpmLibrary, library_threads
@@ -32,6 +32,9 @@ _WORK_BEFORE_CACHE = 25_000_000
 # Work is counted in characters. The cache also saves the library's price for each text, and far
 # more on a character for a BPE model than for a unigram model.
 _WORK_A_TEXT, _WORK_A_BPE_CHARACTER = 1000, 10
+# Prose is at least three quarters letters, and source code about half. A unigram model's library
+# passes quickly over indentation and symbols, and so stays ahead of the cache on code.
+_LEAST_LETTERS = 2 / 3
 # The cache gains from a few threads only, so the library is always quicker with more than these.
 _MOST_LIBRARY_THREADS = 8
 # The bytes of a model whose tables take long enough to be worth a thread.
@@ -39,6 +42,12 @@ _LARGE_MODEL = 2 << 20
 _MOST_NBEST = 512
 _PATHS_AT_ONCE = 4096
 _LEAST_FOR_NBEST_THREAD = 2048  # The library lists paths at some 2 MB a second.
+
+
+def _share_of_letters(texts: list[Any]) -> float:
+    """Roughly, from the bytes of a sample."""
+    sample = np.frombuffer(sample_of(texts)[0], np.uint8)
+    return np.count_nonzero(sample >= ord("A")) / max(len(sample), 1)
 
 
 class SentencePieceTokenizer(Tokenizer):
@@ -136,7 +145,10 @@ class SentencePieceTokenizer(Tokenizer):
     def _is_for_cache(self, texts: list[Any]) -> bool:
         if (size := sum(map(len, texts))) < _LEAST_BLOCK:
             return False
-        weight = _WORK_A_BPE_CHARACTER if self._model.kind == BPE else 1
+        is_bpe = self._model.kind == BPE
+        if not is_bpe and _share_of_letters(texts) < _LEAST_LETTERS:
+            return False
+        weight = _WORK_A_BPE_CHARACTER if is_bpe else 1
         self._work_listed += weight * size + _WORK_A_TEXT * len(texts)
         threads = library_threads()
         is_worth_it = self._work_listed >= _WORK_BEFORE_CACHE * threads
