@@ -50,7 +50,7 @@ def _fill(batches: Iterable[dict[str, np.ndarray]], names: Iterable[str]) -> Res
 
 pairs = Job("pack-pairs", "Packing tokenized pairs", "pairs/s", [PAIRS, SPM_MODEL])
 pairs_fill = Job(
-    "fill-pairs", "Fill of the fuller column", "%", [PAIRS, SPM_MODEL], goal=99.7, timed=False
+    "fill-pairs", "Fill of the fuller column", "%", [PAIRS, SPM_MODEL], goal=99.9, timed=False
 )
 
 
@@ -63,6 +63,7 @@ def tokenize_pairs(run: Run) -> None:
 def _our_pairs(run: Run) -> tuple[Any, int]:
     from pipeline import Ragged, from_arrays
 
+    recipes.import_ours()
     columns = {name: Ragged(*_load_ids(run, name)) for name in COLUMNS}
     run.start()
     return recipes.packed_batches(run, from_arrays(columns)), len(columns["src"])
@@ -91,7 +92,7 @@ def _fill_pairs(build: Callable[[Run], tuple[Any, int]], run: Run) -> Result:
 
 
 pairs.ours(partial(_time_pairs, _our_pairs))
-pairs.peer("Grain", "others", {FIRST: 50, LATER: 50})(partial(_time_pairs, _grain_pairs))
+pairs.peer("Grain", "others", {FIRST: 100, LATER: 100})(partial(_time_pairs, _grain_pairs))
 pairs_fill.ours(partial(_fill_pairs, _our_pairs))
 pairs_fill.peer("Grain", "others", {_FILL: 1})(partial(_fill_pairs, _grain_pairs))
 
@@ -121,6 +122,7 @@ def fill_with_lingvo(run: Run) -> Result:
 def _our_column(run: Run, length: int) -> tuple[Any, int]:
     from pipeline import Ragged, from_arrays
 
+    recipes.import_ours()
     ids = Ragged(*_load_ids(run, "ids"))
     run.start()
     return from_arrays({"ids": ids}).pack({"ids": length}).batch(run.batch_size), len(ids)

@@ -88,8 +88,8 @@ def ours(run: Run) -> Result:
     return result
 
 
-@ascii_job.peer("Lingvo", "lingvo", {FIRST: 10})
-@wpm_job.peer("Lingvo", "lingvo", {FIRST: 300})
+@ascii_job.peer("Lingvo", "lingvo", {FIRST: 12})
+@wpm_job.peer("Lingvo", "lingvo", {FIRST: 500})
 def lingvo(run: Run) -> Result:
     import lingvo.compat as tf
     from lingvo.core import cluster_factory, tokenizers

@@ -62,6 +62,7 @@ class _Tokenizer:
 
 def megatron(workers: int, run: Run) -> Result:
     """Its shuffled index is built on the clock. Its tensors are int64, and ours int32."""
+    import torch
     from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
     from megatron.core.datasets.indexed_dataset import IndexedDataset
     from megatron.core.datasets.utils import Split
@@ -81,6 +82,7 @@ def megatron(workers: int, run: Run) -> Result:
     rows = GPTDataset(
         files, prefix, np.arange(len(files), dtype=np.int32), None, Split.train, config
     )
+    torch.set_num_threads(1)  # Its operations on one row are too small to share among threads.
     loader = DataLoader(rows, _BATCH_SIZE, num_workers=workers)
     return run.passes(lambda: loader, _count(run) / 1e6)
 

@@ -123,8 +123,8 @@ def through_tf_data(run: Run) -> Result:
     return run.passes(batches.as_numpy_iterator, run.megabytes(PAIRS), recipes.batch_tokens)
 
 
-to_tensorflow.peer("the plain iterator")(bucket)
-to_tensorflow.peer("tf.data", "tensorflow")(bucket_with_tf_data)
+to_tensorflow.peer("the plain iterator")(partial(bucket, PAIRS))
+to_tensorflow.peer("tf.data", "tensorflow")(partial(bucket_with_tf_data, PAIRS))
 
 
 def _python(times: int) -> None:
