@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from pkgutil import walk_packages
@@ -22,7 +23,8 @@ def import_ours() -> None:
     for name in ("iteration", "planner", "sources", "stages", "tokenizers"):
         package = import_module(f"pipeline.{name}")
         for module in walk_packages(package.__path__, f"{package.__name__}."):
-            import_module(module.name)
+            with suppress(ModuleNotFoundError):  # It needs an extra that this job does not.
+                import_module(module.name)
 
 
 def sentences(run: Run, pairs: Input = PAIRS) -> list[str]:

@@ -202,6 +202,7 @@ def test_a_generator_that_gives_other_examples_is_refused():
 
 
 def test_lines_that_moved_within_a_small_remote_file_are_noticed(tmp_path):
+    pytest.importorskip("fsspec")
     lines = [f"{number:07}" for number in range(40_000)]
     write_lines(tmp_path / "a.txt", lines)
     with serving(tmp_path) as site:

@@ -35,7 +35,9 @@ def write_inputs(folder):
     pipeline.write_tfrecord(pipeline.from_arrays({"x": np.arange(MANY)}), folder / "many.tfrecord")
     (folder / "many.tfrecord.gz").write_bytes(_gzip((folder / "many.tfrecord").read_bytes()))
     if (RECORDED / "snapshot").exists():
-        shutil.copytree(RECORDED / "snapshot", folder / "snapshot")
+        # Under another Python, the recipes write a second snapshot beside the first copy.
+        for name in ("snapshot", "untouched"):
+            shutil.copytree(RECORDED / "snapshot", folder / name)
 
 
 def _gzip(data):
@@ -98,7 +100,8 @@ def recipes(folder):
     mix, parquet = pipeline.mix, RECORDED / "many.parquet"
 
     def opened():
-        return pipeline.read_snapshot(folder / "snapshot")
+        untouched = folder / "untouched"  # There is none while the states are being recorded.
+        return pipeline.read_snapshot(untouched if untouched.exists() else folder / "snapshot")
 
     return {
         "snapshot being written": lambda: unwritten().repeat(2).batch(1000),

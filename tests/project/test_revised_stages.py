@@ -38,7 +38,9 @@ def arrow_table(folder, odd):
 
 
 def _tokenizer(adds_bos=False):
-    library = pytest.importorskip("tokenizers")
+    pytest.importorskip("tokenizers.models")  # Not the folder of that name in a checkout.
+    import tokenizers as library
+
     vocabulary = {"<s>": 0, "</s>": 1, "a": 2, "?": 3}
     words = library.Tokenizer(library.models.WordLevel(vocabulary, "?"))
     words.pre_tokenizer = library.pre_tokenizers.WhitespaceSplit()

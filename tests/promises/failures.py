@@ -48,6 +48,8 @@ def recipe_of(seed):
 def shorten_steps(patch):
     """Goes beyond `small_windows`: endless recipes of a few examples would fill these slowly."""
     for found in pkgutil.walk_packages(pipeline.stages.__path__, "pipeline.stages."):
+        if found.name.startswith("pipeline.stages.chat."):  # It needs jinja2, which is optional.
+            continue
         module = importlib.import_module(found.name)
         for constant, size in _SHORT_STEPS.items():
             if hasattr(module, constant):

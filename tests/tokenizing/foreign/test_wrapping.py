@@ -89,7 +89,9 @@ def test_a_unigram_model_keeps_its_very_scores():
 @pytest.mark.parametrize("nbest_size", [None, 0, 1, 8])
 @pytest.mark.parametrize("alpha", [None, 0.0, 0.1])
 def test_a_unigram_model_is_refused_if_it_samples(alpha, nbest_size):
-    hf = pytest.importorskip("tokenizers")
+    pytest.importorskip("tokenizers.models")  # Not the folder of that name in a checkout.
+    import tokenizers as hf
+
     theirs = hf.Tokenizer(hf.models.Unigram([("<unk>", 0.0), ("a", -1.0), ("aa", -1.5)], 0))
     theirs.model.alpha, theirs.model.nbest_size = alpha, nbest_size
     drawn = {tuple(theirs.encode("a" * 8).ids) for _ in range(50)}
