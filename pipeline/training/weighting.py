@@ -28,6 +28,7 @@ _PREPARED = "_is_accelerate_prepared"
 class WeightingTrainer(transformers.Trainer):
     """Treats the batches of a loader that has its `_collator`, and leaves others to the base."""
 
+    compute_loss_func: Any  # The base class sets it.
     # The base declares these with types that are too wide or too narrow to use.
     model: Any
     compute_loss: Any
