@@ -54,8 +54,9 @@ def chosen_examples(args: argparse.Namespace, has_template: bool = True) -> Chos
         elif any(name not in records[0] for name in chat) and set(chat) <= sample.values.keys():
             examples = read(chat)  # They are nested keys.
         if not (args.chat or args.columns):
-            used = ", ".join(n for n in columns_read(chat, sample.values) if n in sample.values)
-            others = ", ".join(name for name in records[0] if name not in used.split(", "))
+            names = [name for name in columns_read(chat, sample.values) if name in sample.values]
+            used = ", ".join(names)
+            others = ", ".join(name for name in records[0] if name not in names)
             without = f", without {others}" * bool(others)
             note(f"Using {used} as a conversation{without}; choose with --chat or --columns.")
         return Chosen(examples, list(chat), sample, is_chat=True)
