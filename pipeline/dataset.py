@@ -37,9 +37,9 @@ class Dataset:
         return Dataset(stage, self._ahead)
 
     def _planned(self, workers: Workers | None = None) -> Stage:
-        from pipeline.planner.planner import plan
+        from pipeline.iteration.looking import planned
 
-        return plan(self._stage.refreshed(), workers)
+        return planned(self._stage, workers)
 
     # Reading.
 
@@ -50,9 +50,9 @@ class Dataset:
 
     def blocks(self) -> Iterator[dict[str, Any]]:
         """The columns of some thousands of examples at a time; after batching, each batch."""
-        from pipeline.iteration.looking import blocks_of
+        from pipeline.iteration.looking import column_blocks
 
-        return blocks_of(self._stage, self._ahead)
+        return column_blocks(self._stage, self._ahead)
 
     @property
     def spec(self) -> dict[str, Spec]:

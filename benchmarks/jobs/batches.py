@@ -24,6 +24,16 @@ def pack(pairs: Input, run: Run) -> Result:
     return run.passes(lambda: batches, run.megabytes(pairs), recipes.batch_tokens)
 
 
+def _fitting_pairs(model: Any, sentences: list[str], length: int) -> list[dict[str, np.ndarray]]:
+    """The examples for Grain, from sources and targets that take turns in `sentences`."""
+    ids, (src, tgt) = model.encode_as_numpy(sentences), COLUMNS
+    return [
+        {src: source, tgt: target}
+        for source, target in zip(ids[::2], ids[1::2], strict=True)
+        if len(source) <= length and len(target) <= length
+    ]
+
+
 def pack_with_grain(pairs: Input, run: Run) -> Result:
     """In one process, Grain is quickest when one call to the library has made all the ids."""
     import grain
@@ -31,15 +41,9 @@ def pack_with_grain(pairs: Input, run: Run) -> Result:
 
     run.start()
     model = sentencepiece.SentencePieceProcessor(run.path(SPM_MODEL), add_eos=True)
-    length, (src, tgt) = run.length, COLUMNS
 
     def batches() -> Any:
-        ids = model.encode_as_numpy(recipes.sentences(run, pairs))
-        examples = [
-            {src: source, tgt: target}
-            for source, target in zip(ids[::2], ids[1::2], strict=True)
-            if len(source) <= length and len(target) <= length
-        ]
+        examples = _fitting_pairs(model, recipes.sentences(run, pairs), run.length)
         # Grain's own shuffle would cost it a sixth of its speed, so it is given a shuffled list.
         random.Random(0).shuffle(examples)
         return recipes.grain_packed_batches(run, grain.MapDataset.source(examples))
@@ -56,18 +60,14 @@ def pack_with_grain_processes(pairs: Input, run: Run) -> Result:
     flags.FLAGS.mark_as_parsed()
     run.start()
     model = sentencepiece.SentencePieceProcessor(run.path(SPM_MODEL), add_eos=True, num_threads=1)
-    length, (src, tgt) = run.length, COLUMNS
+    length = run.length
 
     class Tokenize(grain.experimental.FlatMapTransform):
         max_fan_out = _LINES_A_CALL
 
         def flat_map(self, lines: list[str]) -> list[dict[str, np.ndarray]]:
-            ids = model.encode_as_numpy([side for line in lines for side in line.split("\t")])
-            return [
-                {src: source, tgt: target}
-                for source, target in zip(ids[::2], ids[1::2], strict=True)
-                if len(source) <= length and len(target) <= length
-            ]
+            sentences = [side for line in lines for side in line.split("\t")]
+            return _fitting_pairs(model, sentences, length)
 
     lines = run.lines(pairs)
     random.Random(0).shuffle(lines)

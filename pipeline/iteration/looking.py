@@ -11,9 +11,14 @@ from pipeline.iteration.skipping import length_of
 from pipeline.planner.planner import plan
 
 
-def blocks_of(recipe: Stage, ahead: ReadAhead) -> Iterator[dict[str, Any]]:
+def planned(recipe: Stage, workers: Workers | None) -> Stage:
+    """The stages that would run now, on the files as they are at this moment."""
+    return plan(recipe.refreshed(), workers)
+
+
+def column_blocks(recipe: Stage, ahead: ReadAhead) -> Iterator[dict[str, Any]]:
     with Workers(ahead.threads) as workers:
-        stage = plan(recipe.refreshed(), workers)
+        stage = planned(recipe, workers)
         for block in gathered_blocks(stage, Request(workers), ahead):
             table = block.table.gather()
             if stage.facts.level == "batches":
@@ -24,17 +29,17 @@ def blocks_of(recipe: Stage, ahead: ReadAhead) -> Iterator[dict[str, Any]]:
 
 def spec_of(recipe: Stage, ahead: ReadAhead) -> dict[str, Spec]:
     with Workers(ahead.threads) as workers:
-        spec = plan(recipe.refreshed(), workers).spec()
+        spec = planned(recipe, workers).spec()
     return present(spec) if (present := recipe.facts.present) else spec
 
 
 def count_of(recipe: Stage, ahead: ReadAhead) -> int:
     with Workers(ahead.threads) as workers:
-        return length_of(plan(recipe.refreshed(), workers), Request(workers))
+        return length_of(planned(recipe, workers), Request(workers))
 
 
 def output_at(recipe: Stage, index: int) -> Any:
-    stage = plan(recipe.refreshed(), None)
+    stage = planned(recipe, None)
     if (length := stage.length) is not None:
         if not -length <= index < length:
             raise IndexError(f"index {index} is outside a dataset of {length}")
