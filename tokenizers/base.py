@@ -34,6 +34,8 @@ class Tokenizer(LingvoInterface):
     #: Whether the ids of a text are drawn at random.
     samples = False
     seed = 0
+    #: Whether its library draws the ids at random and takes no seed.
+    unseeded = False
     #: Whether several threads may encode at once.
     thread_safe = True
     #: The plain function that does the encoding, if one does.
@@ -92,9 +94,25 @@ class Tokenizer(LingvoInterface):
         if array.size and array.dtype.kind not in "iu":
             raise TypeError(f"ids must be integers, not {array.dtype}")
         listed = array.tolist()
-        if stop_at_eos and self.eos_id in listed:
-            del listed[listed.index(self.eos_id) :]
-        return self._decode(listed)
+        if stop_at_eos:
+            start = int(self._opens_with_eos(listed))
+            if self.eos_id in listed[start:]:
+                del listed[listed.index(self.eos_id, start) :]
+        try:
+            return self._decode(listed)
+        except OverflowError:  # All that a compiled library says about a label of -100.
+            self._check_ids(listed)
+            raise
+
+    def _opens_with_eos(self, ids: list[int]) -> bool:
+        """Whether a first EOS starts the text, as BOS does in GPT-2 and the decoder's in BART.
+
+        BART's is followed by BOS, and mBART's by a language, neither of which has any text.
+        """
+        if self.bos_id is None or len(ids) < 2 or ids[0] != self.eos_id:
+            return False
+        is_followed = ids[1] >= 0 and ids[1] not in (self.pad_id, self.eos_id)
+        return is_followed and (self.bos_id == self.eos_id or not self._decode(ids[1:2]))
 
     def decode_batch(self, rows: Iterable[ArrayLike], *, stop_at_eos: bool = False) -> list[str]:
         """The text of each sequence: the rows of a `Ragged`, a matrix or a list."""

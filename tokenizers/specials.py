@@ -1,11 +1,17 @@
 """Gives a text its special ids, and no second BOS or EOS if it holds one already."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from pipeline.columns import Ragged, Text
 from pipeline.columns.spans import offsets_of
+from pipeline.tokenizers.lists import as_text
+
+# Where a text's own EOS may lie, counted back from the end of its row: just before the added one,
+# or before a few ids of whitespace.
+_BACKS = range(2, 7)
 
 
 def with_ids_after_bos(ids: Ragged, extra: tuple[int, ...], has_eos: bool) -> Ragged:
@@ -25,7 +31,7 @@ def holds_doubles(column: Any, bos_id: int | None, eos_id: int | None) -> bool:
     if type(column) is Ragged and column.dtype.kind in "iu" and not column.trailing:
         ends = column.starts + column.lengths
         places = [(bos_id, column.starts, column.starts + 1, 2)]
-        places += [(eos_id, ends - 1, ends - back, back) for back in (2, 3)]
+        places += [(eos_id, ends - 1, ends - back, back) for back in _BACKS]
         for special, one, other, least in places:
             rows = column.lengths >= least
             if (
@@ -43,7 +49,13 @@ def holds_doubles(column: Any, bos_id: int | None, eos_id: int | None) -> bool:
     return any(((column[:, n:] == id) & (column[:, :-n] == id)).any() for id, n in pairs)
 
 
-def without_doubles(ids: Ragged, texts: Text, bos_id: int | None, eos_id: int | None) -> Ragged:
+def without_doubles(
+    ids: Ragged,
+    texts: Text,
+    encode: Callable[[Text], Ragged],
+    bos_id: int | None,
+    eos_id: int | None,
+) -> Ragged:
     """Takes back the added ids that a text has of its own. An id is None if it was not added."""
     added = (bos_id is not None) + (eos_id is not None)
     if not added or not len(ids):
@@ -55,17 +67,14 @@ def without_doubles(ids: Ragged, texts: Text, bos_id: int | None, eos_id: int | 
     if eos_id is not None:
         own = own - first  # Where BOS and EOS are one token, a single one cannot be both.
         last = (own > 0) & (ids.buffer.take(ends - 2, mode="clip") == eos_id)
-        # A chat template puts a line break after its EOS.
-        rows = np.flatnonzero((own > 1) & (ids.buffer.take(ends - 3, mode="clip") == eos_id))
-        last[rows] |= np.array([_ends_with_name(text) for text in texts[rows]], bool)
+        # A chat template may put line breaks after its EOS. T5 and BERT drop whitespace, so an id
+        # after EOS may be a word's all the same, and only the text without them can tell.
+        is_near = np.zeros(len(ids), bool)
+        for back in _BACKS[1:]:
+            is_near |= (own > back - 2) & (ids.buffer.take(ends - back, mode="clip") == eos_id)
+        if rows := [row for row in np.flatnonzero(is_near & ~last) if texts[row][-1:].isspace()]:
+            stripped = encode(as_text([texts[row].rstrip() for row in rows]))
+            last[rows] = [each[-1:] == [eos_id] for each in stripped.tolist()]
     if not (first.any() or last.any()):
         return ids
     return ids.cut(first.astype(np.int64), ids.lengths - first - last)
-
-
-def _ends_with_name(text: str) -> bool:
-    """Whether a name such as `</s>` or `[SEP]` and then whitespace end the text.
-
-    Whitespace alone is no proof: T5 and BERT drop it, so the id after EOS may be a word's.
-    """
-    return text[-1:].isspace() and text.rstrip().endswith((">", "]"))

@@ -36,6 +36,7 @@ class Facts(NamedTuple):
     shuffled: bool = False  # Its order is random across a whole pass.
     varies_by_pass: bool = False  # Its order or its values are drawn anew in each pass.
     filters_at_random: bool = False  # Which rows it holds is drawn anew in each pass.
+    unseeded: bool = False  # Its values are drawn without a seed, so each process has its own.
     streams: bool = False  # Its source's chunks can be read only from their start.
     stored: bool = False  # It comes from a snapshot, where values are smaller than in memory.
     skips_bad: bool = False  # Its reader was told to skip bad records.
@@ -91,6 +92,7 @@ def merged_facts(inputs: Sequence[Facts]) -> Facts:
         "repeats",
         "varies_by_pass",
         "filters_at_random",
+        "unseeded",
         "stored",
         "from_arrow",
     )

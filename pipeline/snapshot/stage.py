@@ -71,6 +71,7 @@ class Snapshot(Transform, Storing):
         return self.upstream.facts.inherited(
             varies_by_pass=False,
             filters_at_random=False,
+            unseeded=self.upstream.facts.unseeded and self.mode == "passthrough",
             streams=False,
             stored=True,
             input_order="any",

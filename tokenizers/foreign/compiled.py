@@ -93,6 +93,7 @@ class HuggingFaceTokenizer(_CompiledTokenizer):
                 "SentencePieceTokenizer(spm_model, nbest_size=-1, alpha=...) to sample, or set "
                 "its model's alpha to None"
             )
+        self.unseeded = 0 < (getattr(model, "dropout", None) or 0) < 1
         self._kind, self._json = type(original), original.to_str()
         self._splits_specials = bool(splits_specials)
         self._is_unigram = type(model).__name__ == "Unigram"

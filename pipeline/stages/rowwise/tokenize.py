@@ -71,6 +71,7 @@ class Tokenize(RowWise):
         return given.row_wise(
             kinds=given.kinds and {**given.kinds, **ids},
             varies_by_pass=given.varies_by_pass or any(each.samples for each in self._all()),
+            unseeded=given.unseeded or any(each.unseeded for each in self._all()),
         )
 
     @property
@@ -149,7 +150,7 @@ class Tokenize(RowWise):
             encoded = tokenizer.encode_column(fields, bos=bos, eos=self.eos, keys=keys)
             if not self.doubles:
                 added = tokenizer.bos_id if bos else None, tokenizer.eos_id if self.eos else None
-                encoded = without_doubles(encoded, fields, *added)
+                encoded = without_doubles(encoded, fields, tokenizer.encode_column, *added)
             if tokenizer.method:
                 counts[f"bytes_tokenized/{tokenizer.method}"] += int(fields.lengths.sum())
             for i, name in enumerate(names):

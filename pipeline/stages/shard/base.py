@@ -21,6 +21,14 @@ class Shard(Transform):
     # Whether a round of examples may span two passes, as one of packed rows or batches always may.
     across_passes: bool = field(default=False, metadata=ADDED)
 
+    def __post_init__(self) -> None:
+        if self.upstream.facts.unseeded and self.num_shards > 1:
+            raise ValueError(
+                "shard: Hugging Face's BPE dropout follows no seed, so the ranks would see other "
+                "lengths, and lose or repeat examples. Call shard before tokenize, put a snapshot "
+                "between them, or sample with SentencePieceTokenizer, whose draws are seeded"
+            )
+
     def steps(self, request: Request, state: Any) -> Steps:
         raise TypeError("a recipe with a shard must go through the planner before it runs")
 

@@ -40,6 +40,26 @@ def test_one_token_for_both_ends_and_a_line_break_after_it():
     assert ids_of(tokenizer, "a") == [[end, word, end]]
 
 
+def test_only_whitespace_may_follow_a_texts_own_eos():
+    gpt2, t5 = pretrained("distilbert/distilgpt2"), pretrained("google-t5/t5-small")
+    for ending in ("\r\n", " \n", "\n\n\n", "\t \n"):
+        text = "a<|endoftext|>" + ending
+        assert ids_of(gpt2, text) == [gpt2(text)["input_ids"]]
+    for text in ("a </s> >\n", "a </s> b c\n\n"):
+        assert ids_of(t5, text) == [t5(text)["input_ids"]]
+
+
+def test_an_eos_that_starts_a_text_does_not_stop_its_decoding():
+    bart = pipeline.as_tokenizer(pretrained("FacebookAI/roberta-base"))  # BART's vocabulary.
+    gpt2 = pipeline.as_tokenizer(pretrained("distilbert/distilgpt2"))
+    for tokenizer, start in ((bart, [bart.eos_id, bart.bos_id]), (gpt2, [gpt2.bos_id])):
+        words, eos = tokenizer.encode("Good night").tolist(), tokenizer.eos_id
+        rows = [[*start, *words, eos, *words], [eos, eos, *words], [eos, -100]]
+        assert tokenizer.decode_batch(rows, stop_at_eos=True) == ["Good night", "", ""]
+        with pytest.raises(ValueError, match="cannot decode id -100: ids lie in 0 to"):
+            tokenizer.decode([-100, *words])
+
+
 def test_each_column_and_a_prompt_follow_their_own_tokenizer(tmp_path, testdata):
     (tmp_path / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\na\n")
     bert, by_byte = pipeline.WordPieceTokenizer(tmp_path / "vocab.txt"), pipeline.ByteTokenizer()

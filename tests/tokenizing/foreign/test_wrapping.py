@@ -102,6 +102,23 @@ def test_a_unigram_model_is_refused_if_it_samples(alpha, nbest_size):
             as_tokenizer(theirs)
 
 
+def test_ranks_never_plan_their_rows_from_unseeded_dropout(tmp_path):
+    pytest.importorskip("tokenizers.models")  # Not the folder of that name in a checkout.
+    import tokenizers as hf
+
+    theirs = hf.Tokenizer(hf.models.BPE({"a": 0, "aa": 1}, [("a", "a")], dropout=0.5))
+    texts = from_arrays({"text": ["a" * 8] * 50, "line": np.arange(50)})
+    ids = texts.tokenize(theirs, eos=False)
+    for unstored in (ids, ids.snapshot(tmp_path, mode="passthrough")):
+        with pytest.raises(ValueError, match=r"dropout follows no seed.*shard before tokenize"):
+            unstored.pack({"text": 16}).batch(2).shard(2, 0)
+
+    stored = [ids.snapshot(tmp_path).build().shard(2, rank) for rank in (0, 1)]
+    divided = [texts.shard(2, rank).tokenize(theirs, eos=False) for rank in (0, 1)]
+    for ranks in (stored, divided):
+        assert sorted(example["line"] for rank in ranks for example in rank) == list(range(50))
+
+
 @pytest.mark.parametrize("splits", [False, True])
 def test_special_tokens_are_split_as_a_plain_call_would(bert_vocab, splits):
     theirs = pytest.importorskip("transformers").BertTokenizer.from_pretrained(bert_vocab.parent)
