@@ -133,7 +133,7 @@ class SeekableLines(_Lines, ChunkedFiles):
             if not piece.error:
                 asked = order[np.searchsorted(rising, piece.table.keys[:, CHUNK])]
                 table = piece.table.take(np.argsort(asked, kind="stable"))
-                return piece._replace(table=Columns(table.columns, table.keys))
+                return piece._replace(table=Columns(table.stored, table.keys))
         return self._read(chunks)
 
     def _read(self, chunks: np.ndarray) -> Piece:
