@@ -90,7 +90,8 @@ def _format_in_name(path: str) -> str | None:
 def _format_in_content(file: File, options: Mapping[str, Any]) -> str:
     with open_bytes(file) as stream:
         start = stream.read(8)
-    if start[4:] == bytes(4):  # A TFRecord starts with a length below 4 GiB.
+    # A TFRecord starts with a length below 4 GiB, and gzip data may have a time of 0 in that place.
+    if start[4:] == bytes(4) and not start.startswith(b"\x1f\x8b\x08"):
         return "tfrecord"
     if start.startswith(b"PAR1\x15"):
         return "parquet"

@@ -19,11 +19,15 @@ _NOT_DATA = re.compile(
     r"|dataset_infos?\.json|thumbs\.db|desktop\.ini|.*_\$folder\$",
     re.IGNORECASE,
 )
+# Such a table's folder keeps the files of deleted rows, and only its log tells which those are.
+_TABLE_LOGS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi"}
 _SHARD_NUMBER = re.compile(r"([-_.]\d+(-of-\d+)?)+$")
 
 
 def is_skipped_folder(name: str) -> bool:
     """Writers keep unfinished work in folders such as `_temporary`, but `_id=3` is a partition."""
+    if name in _TABLE_LOGS:  # `data_files` must see these.
+        return False
     return name.startswith(".") or (name.startswith("_") and "=" not in name)
 
 
@@ -33,6 +37,11 @@ def data_files(folder: str, names: Iterable[str], companions: tuple[str, ...] = 
     Files whose names end in one of `companions` belong to a data file, and are not another kind.
     """
     found = sorted(name for name in names if _is_data(name))
+    for log in _TABLE_LOGS.keys() & {part for name in found for part in name.split("/")[:-1]}:
+        raise DataError(
+            f"{folder}: the folder holds a {_TABLE_LOGS[log]} table, whose files include deleted"
+            " rows. Get the list of its current files from that table's library, and pass the list"
+        )
     if not found:
         raise FileNotFoundError(f"the folder {folder} holds no data files")
     by_extension = {_extension(name): name for name in found[::-1] if not name.endswith(companions)}

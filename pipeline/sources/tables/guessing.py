@@ -61,7 +61,12 @@ def check_is_record(head: Head) -> None:
     # This is asked of every shard of a corpus, so a row of ordinary words is not enough.
     are_names = len(pairs) > 1 and all(NAME.fullmatch(f) and len(own) > 1 for f, own in pairs)
     are_identifiers = all("_" in field and _is_like_name(field, own) for field, own in pairs)
-    if are_usual_names(row.fields) or (
+    # pandas numbers the columns that have no names.
+    are_numbered = len(pairs) > 1 and all(
+        field == str(at) and own and not _are_numbers(field, own)
+        for at, (field, own) in enumerate(pairs)
+    )
+    if (are_usual_names(row.fields) or are_numbered) or (
         are_names and (are_identifiers or any(starmap(_are_numbers, pairs)))
     ):
         raise head.fault(

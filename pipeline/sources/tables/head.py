@@ -206,6 +206,7 @@ def starts_with_plain_records(start: bytes, options: TableOptions) -> bool:
         and name.isascii()
         and name.encode() not in start.lower()
         and not all(map(NAME.fullmatch, filter(None, fields)))
+        and fields[:2] != ["0", "1"]
     )
 
 

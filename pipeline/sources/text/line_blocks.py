@@ -35,6 +35,7 @@ _OTHER_FILES = {
     (b"version https://git-lfs.",): "the file is a Git LFS pointer, not the data; run git lfs pull",
 }
 _OTHER_MARKS = sum(_OTHER_FILES, ())
+_TAR_MARK_AT = 257
 
 # Turns a file of another form into one with a record a line. It may raise `DataError`.
 Rewriter = Callable[[Stream], Iterator[bytes]]
@@ -65,6 +66,8 @@ def too_long(limit: int) -> str:
 
 def other_kind_of_file(start: bytes) -> str | None:
     """Why a file with these first bytes is not text, which no skipping of lines would mend."""
+    if start.startswith((b"ustar\0", b"ustar  \0"), _TAR_MARK_AT):
+        return "the file is a tar archive, not text; unpack it"
     if not start.startswith(_OTHER_MARKS):
         return None
     return next(cause for marks, cause in _OTHER_FILES.items() if start.startswith(marks))

@@ -1,4 +1,5 @@
 import gzip
+import shutil
 import pickle
 import shutil
 
@@ -20,6 +21,19 @@ def test_a_folder_gives_its_data_and_nothing_else(tmp_path):
     data = ["_id=1/c.txt", "a.txt", "license_plates.txt", "sub/b.txt.gz"]
     others = ["_SUCCESS", ".a.txt.crc", "_temporary/0/a.txt", ".git/x.txt", "README.txt", "LICENSE"]
     assert [row["text"] for row in read_text(tree(tmp_path, *others, *data))] == data
+
+
+@pytest.mark.parametrize("log", ["_delta_log/00.json", "table/.hoodie/hoodie.properties"])
+def test_a_table_that_keeps_its_deleted_rows_is_refused(tmp_path, log):
+    with pytest.raises(DataError, match=r"(Delta Lake|Hudi) table, whose files include deleted"):
+        read_text(tree(tmp_path, "a.txt", "table/b.txt", log))
+
+
+@pytest.mark.parametrize("format", ["tar", "gztar"])
+def test_an_archive_of_a_folder_is_not_text(tmp_path, format):
+    archive = shutil.make_archive(tmp_path / "corpus", format, tree(tmp_path / "data", "a.txt"))
+    with pytest.raises(DataError, match=r"corpus\.tar.*is a tar archive"):
+        list(read_text(archive, bad_records="skip"))
 
 
 def test_shard_numbers_are_not_kinds_of_file(tmp_path):

@@ -190,6 +190,7 @@ def test_a_header_is_recognised(table, text):
     [
         ("My corpus\t\n", "title .*skip_lines=1", {"skip_lines": 1}),
         ("My corpus\t\nMarch\t\n\n", "title .*skip_lines=3", {"skip_lines": 3}),
+        ("0\t1\n", "looks like a header", {"header": True}),
         ("English\tGerman\n", "looks like a header", {"header": True}),
     ],
 )
