@@ -11,10 +11,10 @@ import numpy as np
 
 from pipeline.columns import Bytes, Ragged, Text
 from pipeline.columns.conversion import as_column
-from pipeline.columns.layout.losses import IDS, IGNORED, LABELS, LOSS_WEIGHTS
+from pipeline.columns.layout.losses import IDS, IGNORED, LABELS, LOSS_MASKS, LOSS_WEIGHTS
 from pipeline.columns.values import Column, as_sequences
 from pipeline.errors import DataError
-from pipeline.training.converters import on_or_off
+from pipeline.training.converters import ATTENTION_MASK, on_or_off
 
 try:
     import datasets
@@ -22,9 +22,13 @@ try:
 except ImportError as error:
     raise ImportError("to_huggingface needs datasets: install the `huggingface` extra") from error
 
+_INPUT_IDS = "input_ids"
+
 
 def to_huggingface(blocks: Iterable[Mapping[str, Column]]) -> Any:
     parts = [_renamed(block) for block in blocks]
+    if masks := _masks_among(parts):
+        parts = [_with_labels(part, masks) for part in parts]
     sizes = [len(next(iter(part.values()), ())) for part in parts]
     columns = {}
     for name in dict.fromkeys(chain.from_iterable(parts)):
@@ -40,27 +44,54 @@ def to_huggingface(blocks: Iterable[Mapping[str, Column]]) -> Any:
 def _renamed(block: Mapping[str, Column]) -> dict[str, Column]:
     columns = dict(block)
     if IDS in columns:
-        if "input_ids" in columns:
+        if _INPUT_IDS in columns:
             raise ValueError("to_huggingface: there is both 'ids' and 'input_ids'; select() one")
-        columns["input_ids"] = columns.pop(IDS)
-    if LOSS_WEIGHTS in columns and "input_ids" in columns:
-        for name in (LOSS_WEIGHTS, LABELS if LABELS in columns else "input_ids"):
-            column = columns[name]
-            if isinstance(column, np.ndarray) and column.dtype == object:
-                if any(value is None for value in column):
-                    raise DataError(
-                        f"to_huggingface: {name!r} is null or missing in some examples, so they"
-                        " can have no labels; leave them out with filter()"
-                    )
-                columns[name] = as_column(name, column.tolist())
-        weights = as_sequences(columns.pop(LOSS_WEIGHTS))
-        targets = as_sequences(columns.get(LABELS, columns["input_ids"]))
-        if not np.array_equal(weights.lengths, targets.lengths):
-            raise DataError("to_huggingface: 'loss_weights' must have one weight for each token")
-        learned = on_or_off(weights.values, "Hugging Face")
-        labels = np.where(learned, targets.values.astype(np.int32), np.int32(IGNORED))
-        columns[LABELS] = Ragged(labels, targets.offsets)
+        columns[_INPUT_IDS] = columns.pop(IDS)
     return columns
+
+
+def _masks_among(parts: list[dict[str, Column]]) -> list[str]:
+    """The columns that must become labels, since TRL would learn every token in spite of them."""
+    names = set(chain.from_iterable(parts))
+    masks = [name for name in LOSS_MASKS if name in names]
+    # Beside labels, the attention mask may belong to the inputs of an encoder.
+    padded = (part[ATTENTION_MASK] for part in parts if ATTENTION_MASK in part)
+    if LABELS not in names and not all(_per_token(ATTENTION_MASK, m).values.all() for m in padded):
+        masks.append(ATTENTION_MASK)
+    return masks if _INPUT_IDS in names else []
+
+
+def _with_labels(columns: dict[str, Column], masks: list[str]) -> dict[str, Column]:
+    ids = _per_token(_INPUT_IDS, columns[_INPUT_IDS])
+    given = {name: _per_token(name, columns.get(name)) for name in masks}
+    targets = _per_token(LABELS, columns[LABELS]) if LABELS in columns else ids
+    for name, column in {LABELS: targets, **given}.items():
+        if not np.array_equal(column.lengths, ids.lengths):
+            raise _not_per_token(name)
+    learned = np.logical_and.reduce([on_or_off(m.values, "Hugging Face") for m in given.values()])
+    labels = np.where(learned, targets.values.astype(np.int32), np.int32(IGNORED))
+    kept = {name: column for name, column in columns.items() if name != LOSS_WEIGHTS}
+    return {**kept, LABELS: Ragged(labels, ids.offsets)}
+
+
+def _per_token(name: str, column: Column | None) -> Ragged:
+    if column is None or (isinstance(column, np.ndarray) and column.dtype == object):
+        if column is None or any(value is None for value in column):
+            raise DataError(
+                f"to_huggingface: {name!r} is null or missing in some examples, so they"
+                " can have no labels; leave them out with filter()"
+            )
+        column = as_column(name, column.tolist())
+    if isinstance(column, Bytes) or (isinstance(column, np.ndarray) and column.ndim < 2):
+        raise _not_per_token(name)
+    return as_sequences(column)
+
+
+def _not_per_token(name: str) -> DataError:
+    return DataError(
+        f"to_huggingface: {name!r} must have one number for each token. If it means something"
+        " else, rename() it"
+    )
 
 
 def _joined(name: str, columns: list[Column]) -> Any:

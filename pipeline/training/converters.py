@@ -264,6 +264,13 @@ def _tokens(batch: Batch, column: str | None, weights: str | None) -> _Tokens:
     loss_weights, targets = (segments > 0).astype(np.float32), ids
     for name in [weights] if weights else [name for name in LOSS_MASKS if name in batch]:
         loss_weights *= _per_token(batch, name, column)
+    # A key that comes late in a file has a list for some examples, and None for the others.
+    labels = np.asarray(batch.get(LABELS, ()))
+    if labels.dtype == object and any(isinstance(each, list) for each in labels.flat):
+        raise ValueError(
+            f"only some examples have {LABELS!r}. Give the others their ids as labels with map(),"
+            " or leave the column out with select()"
+        )
     if LABELS + SEGMENT_IDS in batch and weights != LABELS:
         targets = _per_token(batch, LABELS, column).astype(np.int32)
         loss_weights *= targets != IGNORED

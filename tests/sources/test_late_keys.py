@@ -37,6 +37,24 @@ def test_batches_have_a_late_key_beside_its_example(tmp_path, grouped):
     assert {x for x, lang in found.items() if lang == "en"} == {EARLY, EARLY + 1, EARLY + 2}
 
 
+@pytest.mark.parametrize("words", [0, 20, 100])  # A shuffle reads small files in another way.
+def test_a_shuffle_keeps_late_keys_and_the_types_beside_a_null(tmp_path, words):
+    records = [{"x": x, "score": 0.5, "text": "word " * words} for x in range(EARLY + 500)]
+    for record in records[EARLY:]:
+        record.update(lang="en")
+    records[-1]["score"] = None
+    (path := tmp_path / "data.jsonl").write_text("".join(json.dumps(r) + "\n" for r in records))
+    assert sorted(pipeline.read_jsonl(path).shuffle(), key=lambda record: record["x"]) == records
+    batches = pipeline.read_jsonl(path, bad_records="skip").shuffle().batch(1000)
+    assert {batch["score"].dtype for batch in batches} == {np.dtype(float)}
+
+
+def test_labels_that_come_late_are_not_ignored(tmp_path):
+    data = pipeline.read_jsonl(json_lines(tmp_path, {"labels": [-100, 2]}))
+    with pytest.raises(ValueError, match="only some examples have 'labels'"):
+        list(data.pack({"ids": 6}).batch(500).map(pipeline.huggingface_inputs))
+
+
 @pytest.mark.parametrize("skipped", [0, EARLY])
 def test_a_default_for_a_late_key_makes_it_a_column(tmp_path, skipped):
     data = pipeline.read_jsonl(json_lines(tmp_path, {"score": 2}, 40_000))

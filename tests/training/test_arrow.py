@@ -22,6 +22,23 @@ def test_ids_and_weights_become_input_ids_and_labels():
     assert len(source.take(0).to_huggingface()) == 0
 
 
+@pytest.mark.parametrize(
+    "mask", ["loss_mask", "completion_mask", "assistant_masks", "attention_mask"]
+)
+def test_the_datas_own_masks_become_labels(mask):
+    source = pipeline.from_arrays({"input_ids": [[5, 6, 7], [8]], mask: [[0, 1, 1], [1]]})
+    assert source.to_huggingface().to_dict()["labels"] == [[-100, 6, 7], [8]]
+
+
+def test_labels_that_are_not_those_of_the_tokens():
+    padded = {"input_ids": [[5, 0]], "attention_mask": [[1, 0]], "labels": [[8, 9]]}
+    assert pipeline.from_arrays(padded).to_huggingface().to_dict() == padded
+    for labels in (1, "maths", ["maths"], [3, 4, 5]):
+        source = {"ids": [[5, 6]], "loss_weights": [[0, 1]], "labels": [labels]}
+        with pytest.raises(pipeline.DataError, match="'labels' must have one number for each"):
+            pipeline.from_arrays(source).to_huggingface()
+
+
 def test_what_no_table_can_hold_is_refused():
     source = pipeline.from_arrays({"ids": [[5, 6]], "loss_weights": [[0.5, 1]]})
     with pytest.raises(ValueError, match="0 and 1 only"):

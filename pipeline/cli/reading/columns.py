@@ -12,7 +12,7 @@ import numpy as np
 
 from pipeline.columns.layout.losses import LABELS, LOSS_MASKS
 from pipeline.sources.bad_records import shown
-from pipeline.stages.chat.messages import decoded
+from pipeline.stages.chat.messages import decoded, is_repr
 from pipeline.stages.chat.records import chat_columns
 
 Record = Mapping[str, Any]
@@ -145,6 +145,8 @@ def _flattened(record: Record, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _is_chat(value: Any) -> bool:
+    if is_repr(value):  # It must not pass for plain text. `tokenize_chat` says what to do.
+        return True
     turns = decoded(value)
     first = turns[0] if isinstance(turns, list) and turns else None
     return isinstance(first, Mapping) and ("role" in first or {"from", "value"} <= first.keys())

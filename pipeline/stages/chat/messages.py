@@ -5,6 +5,7 @@ A message has a `role` and a `content`, which is a string. An assistant's messag
 """
 
 import json
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -38,6 +39,7 @@ _TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
 _PART_KEYS = frozenset(("type", "text", "content", "value", "annotations", "cache_control"))
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _CALL_KEYS = frozenset(("name", "type", "id", "call_id", "index", *_ARGUMENT_KEYS))
+_REPR = re.compile(r"\[\{'(role|content|from)': ['\"].*'(role|content|value)': ", re.DOTALL)
 _PLAIN_ROLES = frozenset(("system", "user", "assistant"))
 # The keys by which other trainers leave a turn out of the loss, and the value that keeps it in.
 _MASKS = {
@@ -63,6 +65,18 @@ def is_message(value: Any) -> bool:
         return False
     speaker = str(value.get("role", value.get("from"))).strip().lower()
     return speaker in (*_ROLES, *_CALLING_ROLES, "developer")
+
+
+def is_repr(value: Any) -> bool:
+    """Whether the value is a list of messages as pandas writes one into a CSV."""
+    return isinstance(value, str) and _REPR.match(value) is not None
+
+
+def _repr_fault(value: str, what: str) -> ConversationError:
+    return ConversationError(
+        f"{shown(value)} is Python's repr of {what}; save them as JSON, or map() it with"
+        " ast.literal_eval"
+    )
 
 
 def media_in(holder: Mapping[str, Any]) -> list[str]:
@@ -136,6 +150,8 @@ def _as_list(messages: Any) -> list[Any]:
         if len(sizes) == 1 and None not in sizes:
             rows = zip(*messages.values(), strict=True)
             return [dict(zip(messages, row, strict=True)) for row in rows]
+    if is_repr(messages):
+        raise _repr_fault(messages, "messages")
     raise ConversationError(
         f"a conversation is a list of messages, or the JSON of one, not {shown(messages)}"
     )
@@ -257,6 +273,8 @@ def _standard_calls(given: Any, place: str, has_filler: bool) -> list[dict[str, 
             raise ConversationError(
                 f"tool call {number} of {place} has no 'arguments': {shown(call)}"
             )
+        if isinstance(arguments, str) and arguments.startswith("{'"):
+            raise _repr_fault(arguments, f"the arguments of {place}")
         own = {"name": function["name"], "arguments": decoded(arguments)}
         rest = {k: v for k, v in call.items() if v is not None and k not in ("name", *keys)}
         standard.append({**rest, "type": "function", "function": own})

@@ -179,14 +179,23 @@ def check_tools(text: str, tools: list[Any]) -> None:
     """Each tool's name, description and parameters must be in the text."""
     for number, tool in enumerate(tools, 1):
         function = tool["function"] if isinstance(tool.get("function"), dict) else tool
-        schema = function.get("parameters")
-        names = schema.get("properties") if isinstance(schema, dict) else None
-        for value in (function.get("name"), function.get("description"), *(names or ())):
+        names = _parameter_names(function)
+        for value in (function.get("name"), function.get("description"), *names):
             if value and _end_of(value, text, 0, len(text)) is None:
                 raise ConversationError(
                     f"the template leaves out {shown(value)} of tool {number} in 'tools'; pass a"
                     " chat_template= that describes tools, or may_omit=['tools']"
                 )
+
+
+def _parameter_names(function: dict[str, Any]) -> Collection[str]:
+    """From OpenAI's or Anthropic's JSON schema, or from xLAM's dict of the parameters alone."""
+    schema = decoded(function.get("parameters") or function.get("input_schema"))
+    if not isinstance(schema, dict):
+        return ()
+    if "properties" in schema or isinstance(schema.get("type"), str):
+        return schema.get("properties") or ()
+    return [name for name, value in schema.items() if isinstance(value, dict)]
 
 
 def check_other_parts(text: str, messages: list[Message], may_omit: Collection[str]) -> None:

@@ -10,8 +10,10 @@ from pipeline.stages.chat.messages import (
     Message,
     decoded,
     is_message,
+    is_repr,
     media_in,
     standard_messages,
+    standard_tools,
 )
 
 INSTRUCTION, VARIABLES = "instruction", "chat_template_kwargs"
@@ -27,7 +29,6 @@ LAYOUTS = (
 _INPUTS = ("input", "context")  # They follow an instruction, in Alpaca and in Dolly.
 _SYSTEMS = ("system", "system_prompt")
 _PLACEHOLDER = re.compile(r"<(image|audio|video)>")
-_REPR = re.compile(r"\[\{'(role|content|from)': ['\"].*'(role|content|value)': ", re.DOTALL)
 
 
 def chat_columns(record: Mapping[str, Any]) -> tuple[str, ...]:
@@ -78,8 +79,24 @@ def messages_of(
             " give those to the model yourself, rename() the column"
         )
     for name in filter(record.get, _SYSTEMS):
-        messages = _after_system(messages, name, record[name])
+        if _or_none(record[name]):
+            messages = _after_system(messages, name, record[name])
     return messages
+
+
+def tools_of(record: Mapping[str, Any], from_arrow: bool) -> list[Any]:
+    """The tools in `tools`, or in OpenAI's earlier `functions`."""
+    tools, functions = record.get("tools"), record.get("functions")
+    if tools is None and functions is None:  # As in most records.
+        return []
+    tools, functions = (standard_tools(_or_none(each), from_arrow) for each in (tools, functions))
+    known = [tool.get("function", tool) for tool in tools]
+    return tools + [each for each in functions if each.get("function", each) not in known]
+
+
+def _or_none(value: Any) -> Any:
+    """pandas has NaN in an empty cell."""
+    return None if isinstance(value, float) and value != value else value
 
 
 def _after_system(messages: list[Message], name: str, system: Any) -> list[Message]:
@@ -111,21 +128,17 @@ def _side(value: Any, role: str) -> Any:
     first = found[0] if isinstance(found, list) and found else None
     if is_message(first):
         return found
-    if isinstance(value, str) and _REPR.match(value):  # As pandas writes a list into a CSV.
-        raise ConversationError(
-            f"{shown(value)} is Python's repr of messages; save them as JSON, or map() it with"
-            " ast.literal_eval"
-        )
     is_text = isinstance(value, str) or not hasattr(value, "__len__")
-    return [{"role": role, "content": value}] if is_text else value
+    return [{"role": role, "content": value}] if is_text and not is_repr(value) else value
 
 
 def _alpaca_prompt(record: Mapping[str, Any]) -> list[Message]:
     """The pairs of `history`, then the instruction and its input with a blank line between."""
-    texts = [text for name in (INSTRUCTION, *_INPUTS) if (text := record.get(name)) is not None]
+    given = (_or_none(record.get(name)) for name in (INSTRUCTION, *_INPUTS))
+    texts = [text for text in given if text is not None]
     if not all(isinstance(text, str) for text in texts):
         raise ConversationError(f"the instruction and its input must be text, not {shown(texts)}")
-    history = decoded(record.get("history")) or []
+    history = decoded(_or_none(record.get("history"))) or []
     if not isinstance(history, list) or not all(
         isinstance(pair, list) and len(pair) == 2 for pair in history
     ):

@@ -14,13 +14,14 @@ from pipeline.engine.facts import Facts, Kinds
 from pipeline.engine.fields import ADDED
 from pipeline.sources.bad_records import skips_bad
 from pipeline.stages.chat.completion import WeightedIds
-from pipeline.stages.chat.messages import ConversationError, standard_tools
+from pipeline.stages.chat.messages import ConversationError
 from pipeline.stages.chat.records import (
     LAYOUTS,
     VARIABLES,
     columns_read,
     layouts_among,
     messages_of,
+    tools_of,
 )
 from pipeline.stages.chat.template import ChatTemplate
 
@@ -83,11 +84,10 @@ class TokenizeChat(WeightedIds):
         for row, record in enumerate(table.rows()):
             try:
                 messages = messages_of(record, named, from_arrow)
-                template, tools = self.template, record.get("tools")
-                tools = record.get("functions") if tools is None else tools
+                template, tools = self.template, tools_of(record, from_arrow)
                 if variables := record.get(VARIABLES):
                     template = template.with_variables(variables)
-                runs = template.render(messages, standard_tools(tools, from_arrow))
+                runs = template.render(messages, tools)
                 "".join(runs).encode()  # Half of a surrogate pair fails here, where it has a line.
                 chats.append(runs)
             except (ConversationError, UnicodeEncodeError) as error:

@@ -90,6 +90,7 @@ class TurnFinder:
                 own.append(spans.pop())
             last = end_of_calls(text, (max(earliest, done), limit), messages[i], i + 1)
             done = max(last, extents.get(i, (0, 0))[1])
+            _check_are_apart(own, i, messages, extents)
             if is_learned(messages[i]) and (own := [span for span in own if span[1] > span[0]]):
                 if not any(any(self._stops(text, max(a, done), b)) for a, b in own):
                     raise _no_stop(i)
@@ -207,6 +208,21 @@ def _windows(
             yield i, (earliest, limits[i])
         if i in extents and message["role"] != "system":
             earliest = extents[i][1]
+
+
+def _check_are_apart(
+    spans: list[Span], index: int, messages: list[Message], extents: dict[int, Span]
+) -> None:
+    """Some templates make one turn of several answers in a row, which is learned whole or not."""
+    for other in range(index - 1, -1, -1):
+        if messages[other]["role"] != "assistant":
+            break
+        is_joined = other in extents and any(start < extents[other][1] for start, _ in spans)
+        if is_joined and is_learned(messages[other]) != is_learned(messages[index]):
+            raise ConversationError(
+                f"the template makes one turn of messages {other + 1} and {index + 1}, of which"
+                " only one is to be learned, but a turn is learned whole or not"
+            )
 
 
 def _no_stop(index: int) -> ConversationError:

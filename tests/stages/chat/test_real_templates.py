@@ -135,3 +135,28 @@ def test_tools_are_described_or_may_be_omitted(real):
     with pytest.raises(pipeline.DataError, match="leaves out 'weather' of tool 1"):
         list(source.tokenize_chat(real("llama3")))
     assert len(list(source.tokenize_chat(real("llama3"), may_omit="tools"))) == 1
+
+
+@pytest.mark.parametrize("weights", [(0, 1), (1, 0)])
+def test_a_masked_answer_is_not_learned_with_its_neighbour(real, weights):
+    tokenizer = real("mistral_v2")
+    answers = [assistant(f"Out{n}", weight=weight) for n, weight in enumerate(weights)]
+    with pytest.raises(pipeline.DataError, match="one turn of messages 2 and 3"):
+        tokenized(tokenizer, [user("In"), *answers])
+    _, (run,) = tokenized(tokenizer, [user("In"), assistant("Out0"), assistant("Out1")])
+    assert "Out0" in run and "Out1" in run
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"input_schema": {"type": "object", "properties": {"city": {"type": "string"}}}},
+        {"parameters": {"city": {"type": "str", "description": "Where."}}},
+    ],
+)
+def test_parameters_in_other_layouts_appear_or_are_refused(real, schema):
+    chat, tools = [user("In"), assistant("Out")], [{"name": "sky", "description": "It.", **schema}]
+    assert "city" in tokenized(real("qwen2_5"), chat, tools=tools)[0]
+    source = pipeline.from_arrays({"messages": [chat], "tools": [tools]})
+    with pytest.raises(pipeline.DataError, match="leaves out 'city' of tool 1"):
+        list(source.tokenize_chat(real("gptoss")))

@@ -258,3 +258,22 @@ def test_a_key_that_the_template_reads_is_kept(tokenizer, tmp_path):
 def test_a_record_that_would_teach_the_wrong_thing_is_refused(tokenizer, tmp_path, record, cause):
     with pytest.raises(pipeline.DataError, match=cause):
         rendered(tokenizer, tmp_path, record)
+
+
+def test_empty_cells_of_pandas_and_empty_tools_hide_nothing(tokenizer):
+    def text(**record):
+        (example,) = pipeline.from_iterable(lambda: [record]).tokenize_chat(tokenizer)
+        return tokenizer.decode(example["ids"])
+
+    alpaca, nan = {"instruction": "Add.", "output": "Four."}, float("nan")
+    assert text(**alpaca, input=nan, system=nan, history=nan, tools=nan) == text(**alpaca)
+    first, second = ([{"name": name}] for name in ("first", "second"))
+    for tools in ([], "", first):
+        assert text(**alpaca, tools=tools, functions=first) == text(**alpaca, tools=first)
+    assert text(**alpaca, tools=first, functions=second) == text(**alpaca, tools=first + second)
+
+
+def test_the_repr_of_arguments_is_not_learned(tokenizer, tmp_path):
+    chat = [user("Weather?"), assistant("", tool_calls=[call("weather", "{'city': 'Oslo'}")])]
+    with pytest.raises(pipeline.DataError, match=r"line 1.*Python's repr of the arguments"):
+        list(jsonl(tmp_path, {"messages": chat}).tokenize_chat(tokenizer))
