@@ -14,6 +14,10 @@ from pipeline.engine.threads import Workers
 from pipeline.errors import DataError
 
 
+class OtherRows(ValueError):
+    """A stage no longer gives the rows that a saved position stood among."""
+
+
 def blocks_of(
     steps: Steps,
     start: Position,
@@ -30,6 +34,7 @@ def blocks_of(
     state, skip, *expected = start
     done = since_state = 0  # The rows made so far, and since `state`.
     made, replayed = _Trail(digest_step), _Trail(digest_step)  # Since `state`, and `start`.
+    held: list[Block] = []  # Nothing comes out before the landmark has been found.
     while True:
         workers.check()
         with workers.timed(name):
@@ -65,13 +70,12 @@ def blocks_of(
         done += rows
         if skip and on_skip:
             on_skip(block.head(skip).table)
-        if skip > rows:
-            skip -= rows
-        elif skip:
-            rest, skip = block.tail(skip), 0
-            yield rest
-        else:
-            yield block
+        if skip <= rows:
+            held.append(block.tail(skip) if skip else block)
+        skip = max(0, skip - rows)
+        # If a filter now drops everything, `never_idle` must see the passes go by.
+        while held and (not expected or step.ends_pass):
+            yield held.pop(0)
 
 
 def _key_at(table: Table, row: int) -> list[int]:
@@ -108,8 +112,8 @@ def _place_of(key: list[int] | None, locate: Callable[[Any], str]) -> str:
     return locate(np.array([*key, 0, 0])) if key else "nothing"
 
 
-def _other_rows(difference: str) -> ValueError:
-    return ValueError(
+def _other_rows(difference: str) -> OtherRows:
+    return OtherRows(
         f"the state does not fit this dataset: {difference}. A function before it keeps other"
         " examples or gives other lengths, or the data has changed"
     )

@@ -17,8 +17,9 @@ import numpy as np
 
 from pipeline.columns.layout.groups import members_of
 from pipeline.columns.layout.members import spans, starts_and_stops
-from pipeline.columns.table import KEY_COLUMNS, SPAN, Table
+from pipeline.columns.table import EMPTY, KEY_COLUMNS, SPAN, Table
 from pipeline.engine.block import START, Position, Steps
+from pipeline.engine.cursor import OtherRows
 from pipeline.engine.facts import Facts
 from pipeline.engine.stage import Request, Stage, Transform
 from pipeline.engine.threads import Workers
@@ -42,16 +43,52 @@ def carried_over(old: Run, position: Position, new: Run) -> Carried:
     if old.worker or new.worker:
         raise ValueError("saved_by needs a DataLoader with num_workers of 0 or 1")
     with Workers(old.threads) as workers:
-        kept = kept_sources(old.plain_plan, old.carried.sources, new.plain_plan, workers)
-        for was, now in kept:
-            check_later_stages(was, is_old=True, epoch=old.epoch)
-            check_later_stages(now, is_old=False, epoch=new.epoch)
-        replay = _Replay(old)
-        replay.run([was for was, _ in kept], old.request(workers), position)
-    sources = {now.number: found for was, now in kept if (found := replay.progress_of(was))}
+        sources = _progress_by_source(old, position, new, set(), workers)
     packs = (stage for stage in old.plain_plan.lineage() if isinstance(stage, Pack))
     cut_columns = {name for pack in packs for name in (*pack.lengths, *pack.aligned)}
     return Carried(sources, tuple(sorted(cut_columns.union(old.carried.cut_columns))))
+
+
+def _progress_by_source(
+    old: Run, position: Position, new: Run, edited: set[int], workers: Workers
+) -> dict[int, Progress]:
+    kept = kept_sources(old.plain_plan, old.carried.sources, new.plain_plan, edited, workers)
+    for was, now in kept:
+        check_later_stages(was, is_old=True, epoch=old.epoch)
+        check_later_stages(now, is_old=False, epoch=new.epoch)
+    replay, request = _Replay(old), old.request(workers)._replace(sharded=True)
+    replay.run([was for was, _ in kept], request, position)
+    found = [(was, now, progress) for was, now in kept if (progress := replay.progress_of(was))]
+    # Functions can be compared only by their effect. Where that differs, the source may yet go on
+    # from an earlier stage.
+    if differing := {
+        was.number
+        for was, now, progress in found
+        if not all(_gives_same_rows(was.stage, now.stage, rest, request) for rest in progress.rests)
+    }:
+        return _progress_by_source(old, position, new, edited | differing, workers)
+    return {now.number: progress for _, now, progress in found}
+
+
+def _gives_same_rows(old: Stage, new: Stage, rest: Rest, request: Request) -> bool:
+    """Whether the row numbers in `rest` mean the same examples to both stages."""
+
+    def functions(stage: Stage) -> list[Any]:
+        return [function for each in stage.lineage() for function in each.functions()]
+
+    def keys(stage: Stage) -> np.ndarray:
+        found, wanted = [EMPTY.keys], max(rest.rows, 1)
+        with closing(stage.open(rest.request(request), rest.position)) as blocks:
+            while sum(map(len, found)) < wanted and (block := next(blocks, None)):
+                found.append(block.table.keys)
+        return np.concatenate(found)[: rest.rows]
+
+    if functions(old) == functions(new):
+        return True
+    try:
+        return np.array_equal(keys(old), keys(new))
+    except OtherRows:
+        return False
 
 
 class _Replay:
@@ -82,7 +119,7 @@ class _Replay:
             return stage
 
         stage, position, _ = without_last_functions(rewritten(self._old.planned, rewrite), position)
-        request = request._replace(on_skip=self._note, sharded=True)
+        request = request._replace(on_skip=self._note)
         with closing(stage.open(request, position)) as blocks:
             next((block for block in blocks if len(block.table)), None)
 

@@ -18,6 +18,8 @@ from pipeline.stages.shape.batch import Batching
 from pipeline.stages.shape.pack import Pack
 from pipeline.stages.shard.base import Dealing
 
+_EDITED = "one of its functions now gives other examples"
+
 
 class Branch(NamedTuple):
     """One source of a plan, with the stages that are its own."""
@@ -71,43 +73,74 @@ def _is_shared(stage: Stage) -> bool:
 
 
 def kept_sources(
-    old: Stage, continued: Collection[int], new: Stage, workers: Workers
+    old: Stage, continued: Collection[int], new: Stage, edited: Collection[int], workers: Workers
 ) -> list[tuple[Branch, Branch]]:
     """Each source of the old plan that the new one has too, and its counterpart there.
 
     Sources with names pair up by those, and others by having the same stages and data. One that
-    the old plan has `continued` already must go on from the same stage.
+    the old plan has `continued` already must go on from the same stage. None can go on from a stage
+    whose functions were `edited` to give other rows.
     """
-    olds, news, kept = branches_of(old), branches_of(new), []
+    olds, news, kept, removed = branches_of(old), branches_of(new), [], []
     for branch in olds:
-        named = [each for each in news if branch.name and each.name == branch.name]
+        named = _namesakes(branch, olds, news)
         for other in named or [each for each in news if not (branch.name and each.name)]:
             try:
-                pair = _common_part(branch, continued, other, workers)
+                pair = _common_part(branch, continued, other, edited, workers)
             except ValueError as error:
-                if named or len(olds) == len(news) == 1:
+                if named or len(olds) == len(news) == 1 or error.args == (_EDITED,):
                     raise _changed(branch, error) from None
                 continue
             kept.append(pair)
             news.remove(other)
             break
-    if not kept and not all(branch.name for branch in olds):
+        else:
+            removed.append(branch)
+    if not kept and not all(branch.name for branch in (*olds, *news)):
         raise ValueError("saved_by: the two recipes have no source in common; nothing can go on")
+    _check_none_starts_again(removed, [branch for branch in news if not branch.name])
     return kept
 
 
+def _namesakes(branch: Branch, olds: list[Branch], news: list[Branch]) -> list[Branch]:
+    """The new sources of this name, which may have moved into another group of a nested mixture."""
+    if not (name := branch.name):
+        return []
+    if same := [each for each in news if each.name == name]:
+        return same
+    was, now = ([b for b in side if b.name and b.name[-1] == name[-1]] for side in (olds, news))
+    return now if len(was) == 1 else []
+
+
+def _check_none_starts_again(removed: list[Branch], unnamed: list[Branch]) -> None:
+    """A source that has changed must not pass for one that was removed and another that is new."""
+
+    def paths(branches: list[Branch]) -> set[str]:
+        stages = (stage for branch in branches for stage in branch.stage.lineage())
+        return {file.path for stage in stages for file in getattr(stage, "files", ())}
+
+    if shared := paths(removed) & paths(unnamed):
+        raise ValueError(
+            f"saved_by: the source that reads {min(shared)} has other data or stages than before,"
+            " and cannot go on from its old place. To start it afresh, give it a name in mix"
+        )
+
+
 def _common_part(
-    old: Branch, continued: Collection[int], new: Branch, workers: Workers
+    old: Branch, continued: Collection[int], new: Branch, edited: Collection[int], workers: Workers
 ) -> tuple[Branch, Branch]:
     choices = [each for each in old.shorter() if each.number in continued] or list(old.shorter())
     described = [(each, recipe_of(each.stage)) for each in new.shorter()]
+    cause = None
     for branch in choices:
         entries = recipe_of(branch.stage)
         for other, other_entries in described:
             if entries == other_entries:
                 data_of(other.stage, workers, data_of(branch.stage, workers))
-                return branch, other
-    raise ValueError(difference_of_recipes(recipe_of(choices[0].stage), described[0][1]))
+                if branch.number not in edited:
+                    return branch, other
+                cause = _EDITED
+    raise ValueError(cause or difference_of_recipes(recipe_of(choices[0].stage), described[0][1]))
 
 
 def _changed(branch: Branch, error: ValueError) -> ValueError:

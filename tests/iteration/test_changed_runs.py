@@ -169,3 +169,44 @@ def test_new_weights_hold_while_half_delivered_documents_are_finished(by, short_
     changed.load_state_dict(iterator.state_dict(), saved_by=recipe(long=3))
     ids = np.concatenate([batch["ids"] for batch in islice(changed, 200)])
     assert np.mean(ids == lengths["long"]) == pytest.approx(0.5, abs=0.02)
+
+
+def continued(old, new, steps=10):
+    """The `x` of every example that `old` delivers in some batches, and then `new` in all."""
+    iterator = iter(old := old.batch(10))
+    before = [x for batch in islice(iterator, steps) for x in batch["x"].tolist()]
+    after = loaded(new.batch(7), iterator.state_dict(), saved_by=old)
+    return before, [x for batch in after for x in batch["x"].tolist()]
+
+
+def test_an_edited_function_is_judged_by_its_effect():
+    numbers = from_arrays({"x": range(1000)})
+
+    def keeping(step):
+        return lambda example: example["x"] % step != 0
+
+    before, after = continued(*(numbers.filter(keeping(7)).shuffle() for _ in range(2)))
+    assert sorted(before + after) == [x for x in range(1000) if x % 7]
+    before, after = continued(*(numbers.shuffle().filter(keeping(step)) for step in (7, 3)))
+    assert sorted(after) == [x for x in range(1000) if x % 3 and x not in before]
+    for old, new in (
+        (numbers.filter(keeping(step)).shuffle() for step in (1000, 999)),
+        (numbers.flat_map(lambda example, n=n: [example] * n) for n in (2, 1)),
+        (mix([numbers.filter(keeping(step)).shuffle(), numbers]) for step in (7, 3)),
+    ):
+        with pytest.raises(ValueError, match="functions now gives other examples"):
+            continued(old, new)
+
+
+def test_a_source_never_starts_again_unasked(tmp_path):
+    a, b, c = (from_arrays({"x": range(n, n + 100)}).shuffle(seed=n) for n in (0, 100, 200))
+    named = mix({"a": a, "b": b})
+    before, after = continued(named, mix({"group": named, "c": c}))
+    assert sorted(before + after) == list(range(300))
+    with pytest.raises(ValueError, match="no source in common"):
+        continued(named, pipeline.concatenate([a, b]))
+
+    path = write_lines(tmp_path / "a.jsonl", [json.dumps({"x": x}) for x in range(100)])
+    old, new = (mix([pipeline.read_jsonl(path).shuffle(seed=seed), b]) for seed in (0, 1))
+    with pytest.raises(ValueError, match=r"reads .*a\.jsonl has other data or stages"):
+        continued(old, new)

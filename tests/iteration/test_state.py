@@ -239,3 +239,15 @@ def test_ranks_that_fell_out_of_step_do_not_resume_on_another_number():
     iterator.load_state_dict(state_after(passes.shard(5, 3), 30))
     with pytest.raises(ValueError, match="only on 5 shards"):
         next(iterator)
+
+
+@pytest.mark.parametrize("count", [1000, 30_000])
+@pytest.mark.parametrize(
+    "later", [lambda d: d, lambda d: d.batch(10), lambda d: d.repeat(1).batch(10).map(dict)]
+)
+def test_an_edited_filter_is_refused_before_anything_is_delivered(later, count):
+    iterator = iter(later(without(0, count).shuffle()))
+    iterator.load_state_dict(state_after(later(without(-1, count).shuffle()), 50))
+    for _ in range(2):  # Trying again must not get past the check either.
+        with pytest.raises(ValueError, match="does not fit"):
+            next(iterator)

@@ -31,6 +31,15 @@ class Rest(NamedTuple):
     rows: int = 0
     left: np.ndarray = np.zeros((0, 2), np.int64)  # A row's number and a `SPAN`, in rising order.
 
+    def request(self, given: Request) -> Request:
+        """What to ask the source for, to get this pass."""
+        return given._replace(
+            epoch=self.epoch,
+            order_epoch=self.order_epoch,
+            shuffle_seed=self.shuffle_seed,
+            on_skip=None,
+        )
+
     def pieces(self, start: int, stop: int) -> np.ndarray:
         """As `left`, for any range of rows."""
         first, last = np.searchsorted(self.left[:, 0], [start, stop])
@@ -83,14 +92,8 @@ class Continued(Transform):
         first, seen_before = (0, 0) if state is None else (state[1], state[3])
         rests = self.rests_after(request, state)
         for index, rest in enumerate(rests):
-            own = request._replace(
-                epoch=rest.epoch,
-                order_epoch=rest.order_epoch,
-                shuffle_seed=rest.shuffle_seed,
-                on_skip=None,
-            )
             seen = 0
-            with closing(self.upstream.open(own, rest.position)) as blocks:
+            with closing(self.upstream.open(rest.request(request), rest.position)) as blocks:
                 for block in blocks:
                     table, counts = block.table, block.counts
                     numbers = seen + np.arange(len(table))
