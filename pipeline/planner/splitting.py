@@ -1,17 +1,27 @@
-"""Makes the members of a `take` or `skip` after a `shuffle` independent of how rows are stored."""
+"""Keeps held-out sets apart: their members depend neither on how rows are stored nor on a pass."""
 
 from dataclasses import replace
 
 from pipeline.engine.stage import Stage, Storing, with_inputs
-from pipeline.planner.walking import Later, is_row_work, stacked
+from pipeline.planner.walking import Later, is_row_work, stacked, stores
 from pipeline.stages.order.choose import Choose
 from pipeline.stages.order.cut import Cut
 from pipeline.stages.order.enumerate import Enumerate
 from pipeline.stages.order.shuffle import Shuffle
+from pipeline.stages.prepare.deduplicate import Deduplicate
+from pipeline.stages.prepare.split import Split
+from pipeline.stages.rowwise.calling import Calling
+from pipeline.stages.rowwise.functions import Filter
 
 
 def with_fixed_members(cut: Stage, later: Later) -> Stage:
     """Replaces `shuffle().take(n)` by a choice of n rows and their shuffle; likewise `skip`."""
+    if isinstance(cut, Split) and cut.by is None and (drawing := _draws_values(cut.upstream)):
+        raise ValueError(
+            f"split goes by all columns, but the {drawing} before it gives other values in each"
+            " pass, so examples would change parts. Call split first, or name columns that never"
+            " change in by="
+        )
     if not isinstance(cut, Cut) or not cut.splits or cut.facts.level != "examples":
         return cut
     between: list[Stage] = []  # From the shuffle to the cut.
@@ -37,9 +47,22 @@ def with_fixed_members(cut: Stage, later: Later) -> Stage:
     return stacked(chosen, [shuffle, *after])
 
 
+def _draws_values(stage: Stage) -> str | None:
+    """The name of this stage or of one before it, if that gives an example new values each pass."""
+    if stores(stage):
+        return None
+    is_seeded = isinstance(stage, Calling) and stage.seed is not None
+    if is_seeded and not isinstance(stage, Filter):
+        return f"seeded {stage.name}"
+    if isinstance(stage, Enumerate) and stage.facts.varies_by_pass:
+        return stage.name
+    return next(filter(None, map(_draws_values, stage.inputs)), None)
+
+
 def _commutes(stage: Stage) -> bool:
     """Whether the stage gives the same rows, whatever the order of its input."""
-    return stage.facts.by_row or stage.facts.keeps_rows or isinstance(stage, Storing)
+    facts = stage.facts
+    return facts.by_row or facts.keeps_rows or isinstance(stage, Storing | Deduplicate)
 
 
 def _chosen(stage: Stage, seed: int, cut: Cut) -> Stage:

@@ -42,7 +42,7 @@ class Map(_OneResultEach):
         return super().describe()._replace(kinds=None)
 
     def callable_for(self, seeds: np.ndarray | None) -> Function:
-        if not self.facts.layout.has_fillers:
+        if not (self.facts.layout.has_fillers or self.facts.layout.padded_batches):
             return super().callable_for(seeds)
         if seeds is None:
             return partial(call_guarded, self, self.function)

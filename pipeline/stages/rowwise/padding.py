@@ -1,4 +1,4 @@
-"""Stops a function from passing off the padding that `shard` adds as examples."""
+"""Stops a function from passing off rows of padding as examples."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -12,7 +12,8 @@ from pipeline.engine.facts import Facts
 from pipeline.engine.stage import Stage
 from pipeline.stages.rowwise.calling import with_note
 
-_LOSS_MASK = re.compile(r"weight|loss_mask")  # Where these are 0, a row stays out of the loss.
+# Where these are 0, a row stays out of the loss. A feature such as `body_weight` is not one.
+_LOSS_MASK = re.compile(r"weights|(^|loss|sample|example|class|label|token)_?weight|loss_mask")
 _LABELS = re.compile(r"labels?")
 
 
@@ -24,28 +25,37 @@ def call_guarded(stage: Stage, function: Callable[[Any], Any], batch: dict[str, 
     """
     if (padding := _padding_of(batch, stage.facts)) is None:
         return function(batch)
-    unmarked = deepcopy(dict(batch))
+    given, unmarked = deepcopy(dict(batch)), deepcopy(dict(batch))
     for name in (marks := _marks(batch)):
         unmarked[name][padding] = 1
+    by_shard = stage.facts.layout.has_fillers
     try:
         result = function(batch)
     except Exception as error:
-        with_note(error, f"shard added rows of padding, such as blank paths; {marks} mark them")
+        with_note(error, f"the batch has rows of padding, such as blank paths; {marks} mark them")
         raise
     if not isinstance(result, Mapping) or _has_marks(result, padding):
         return result
     # An example's label counts whatever its tokens are, so marks on those do not cover it.
     labels = _example_labels(result, unmarked)
-    if any(name in stage.facts.layout.fills for name in labels or result):
+    # Rows of tokens that the user asked to have padded are like any other padding of tokens.
+    if not (labels or by_shard) or any(n in stage.facts.layout.fills for n in labels or result):
         return result
     result, again = deepcopy(result), function(unmarked)
-    compared = {*result, *again} - ({"attention_mask"} if labels else set())
-    if all(_equal(result.get(name), again.get(name)) for name in compared):
+    changed = {name for name in (*result, *again) if not _equal(result.get(name), again.get(name))}
+    if labels and (others := changed - {*labels}):
+        # Unseeded noise and counters change between any two calls, and so prove nothing.
+        repeated = function(given)
+        changed -= {name for name in others if not _equal(result.get(name), repeated.get(name))}
+        changed.discard("attention_mask")
+    if not changed:
+        cause = "shard filled a step" if by_shard else "a batch was filled"
+        remedy = "to both batch and shard" if by_shard else "in place of pad_remainder=True"
         raise ValueError(
-            f"{stage.name}: shard filled a step with rows of padding, and the result,"
-            f" {list(result)}, no longer shows which they are, so they would be taken for examples."
-            f" Keep {' or '.join(map(repr, marks))} and mask the loss with it, or pass"
-            " drop_remainder=True to both batch and shard"
+            f"{stage.name}: {cause} with rows of padding, and the result, {list(result)}, no longer"
+            " shows which they are, so they would be taken for examples. Keep"
+            f" {' or '.join(map(repr, marks))} and mask the loss with it, or pass"
+            f" drop_remainder=True {remedy}"
         )
     return result
 

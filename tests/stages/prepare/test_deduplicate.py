@@ -94,3 +94,10 @@ def test_the_set_takes_about_eight_bytes_a_member(monkeypatch):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 10 * 500_000
+
+
+def test_a_held_out_set_after_it_does_not_depend_on_storage(tmp_path):
+    numbers = pipeline.from_arrays({"x": [*range(1000), *range(500)]})
+    held_out = numbers.shuffle().deduplicate().take(100)
+    train = numbers.snapshot(tmp_path).shuffle().deduplicate().skip(100)
+    assert sorted(each["x"] for part in (held_out, train) for each in part) == list(range(1000))

@@ -155,3 +155,14 @@ def test_a_path_falls_in_the_part_of_its_text():
     paths = texts.map(lambda example: {"path": PurePosixPath(example["path"])})
     found = [[str(e["path"]) for e in d.split({"a": 0.5, "b": 0.5})["a"]] for d in (texts, paths)]
     assert found[0] == found[1]
+
+
+def test_values_that_change_with_the_pass_decide_no_part():
+    numbers, fractions = pipeline.from_arrays({"x": range(200)}), {"train": 0.8, "dev": 0.2}
+    noisy = numbers.map(lambda example, rng: {**example, "noise": rng.random()}, seed=0)
+    for changing in (noisy, numbers.shuffle().enumerate()):
+        with pytest.raises(ValueError, match="examples would change parts"):
+            list(changing.split(fractions)["train"])
+        parts = changing.split(fractions, by="x")
+        dev, train = ({each["x"] for each in parts[name].repeat(3)} for name in ("dev", "train"))
+        assert dev.isdisjoint(train) and len(dev | train) == 200

@@ -100,3 +100,23 @@ def test_splitting_never_parts_a_target_from_its_source(shape):
     pairs = from_arrays({"src": [[5, 6], [5, 6, 1]], "tgt": [[5], [5, 6, 7, 8, 9, 1]]})
     with pytest.raises(DataError, match=r"example 1: .*'src' and 'tgt'"):
         list(shape(pairs))
+
+
+def test_labels_of_padding_are_caught_whatever_added_it_and_whatever_else_changes(tmp_path):
+    examples = pipeline.from_arrays({"ids": [[1, 2]] * 5, "label": [1] * 5, "kilos": [70.0] * 5})
+    dealt, rng = examples.batch(4).shard(2, 1), np.random.default_rng(0)
+    dealt.snapshot(tmp_path).build()
+    for batches, more in [
+        (examples.batch(4, pad_remainder=True), lambda batch: {}),
+        (examples.bucket([2], 4, pad_remainder=True), lambda batch: {}),
+        (pipeline.read_snapshot(tmp_path), lambda batch: {}),
+        (dealt, lambda batch: {"noise": rng.random(4)}),
+        (dealt, lambda batch: {"body_weight": batch["kilos"]}),
+    ]:
+        unmarked = batches.map(
+            lambda b, more=more: {"ids": b["ids"], "labels": b["label"], **more(b)}
+        )
+        with pytest.raises(ValueError, match=r"padding.*Keep .*drop_remainder"):
+            list(unmarked)
+    tokens = examples.batch(4, pad_remainder=True).map(lambda batch: {"ids": batch["ids"]})
+    assert [batch["ids"].sum() for batch in tokens] == [12, 3]
