@@ -61,8 +61,9 @@ def _draws_values(stage: Stage) -> str | None:
 
 def _commutes(stage: Stage) -> bool:
     """Whether the stage gives the same rows, whatever the order of its input."""
-    facts = stage.facts
-    return facts.by_row or facts.keeps_rows or isinstance(stage, Storing | Deduplicate)
+    if isinstance(stage, Deduplicate):
+        return stage.by is None  # Otherwise the order decides which of the equal rows is kept.
+    return stage.facts.by_row or stage.facts.keeps_rows or isinstance(stage, Storing)
 
 
 def _chosen(stage: Stage, seed: int, cut: Cut) -> Stage:

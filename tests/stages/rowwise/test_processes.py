@@ -1,4 +1,5 @@
 import os
+import random
 import signal
 import subprocess
 import sys
@@ -195,3 +196,11 @@ def test_a_snapshot_notices_a_file_that_only_a_worker_read(tmp_path):
     assert written["pid"] != os.getpid() and last() == written
     (tmp_path / "1.label").write_text("new")
     assert last()["label"] == "new"
+
+
+@pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState, random.Random])
+def test_workers_do_not_repeat_the_draws_of_a_shared_generator(make):
+    rng = make(0)
+    numbers = pipeline.from_arrays({"x": range(2000)})
+    drawn = numbers.map(lambda example: {"noise": rng.random()}, processes=2)
+    assert len({example["noise"] for example in drawn}) == 2000

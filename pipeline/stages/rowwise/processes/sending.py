@@ -3,6 +3,7 @@
 import io
 import os
 import pickle
+import random
 import sys
 import threading
 import traceback
@@ -93,6 +94,11 @@ class _CodePickler(cloudpickle.Pickler):
             top = value.__module__.partition(".")[0]
             if top == "__main__" or top in cloudpickle.list_registry_pickle_by_value():
                 return _memoised, (value.__wrapped__, value.cache_parameters())
+        # Copies of one random generator would give every worker the same draws.
+        if type(value) in (random.Random, np.random.RandomState):
+            return type(value), ()
+        if type(value) is np.random.Generator:
+            return np.random.default_rng, ()
         reduced = super().reducer_override(value)
         if isinstance(value, type) and reduced is not NotImplemented:
             _sent_classes[id(value)] = value
