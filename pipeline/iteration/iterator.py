@@ -6,6 +6,7 @@ import json
 import os
 import weakref
 from collections.abc import Iterator, Mapping
+from copy import copy
 from operator import length_hint
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -81,7 +82,15 @@ class DatasetIterator:
         return self
 
     def __next__(self) -> dict[str, Any]:
-        while (row := next(self._current.rows, None)) is None:
+        while True:
+            # Python looks for Ctrl-C after a call such as `next()`, which would lose the row.
+            for row in self._current.rows:
+                return row
+            self._next_block()
+
+    def peek(self) -> dict[str, Any]:
+        """What `next` will give, without moving on."""
+        while (row := next(copy(self._current.rows), None)) is None:
             self._next_block()
         return row
 

@@ -103,7 +103,10 @@ class TorchIterator:
         return self
 
     def __next__(self) -> Any:
-        return _as_tensors(next(self._outputs), self._convert)
+        # The iterator moves last, so that Ctrl-C during the conversion loses nothing.
+        tensors = _as_tensors(self._outputs.peek(), self._convert)
+        self._outputs.__next__()
+        return tensors
 
     def state_dict(self) -> dict[str, Any]:
         return {**self._outputs.state_dict(), "epoch": self.epoch}

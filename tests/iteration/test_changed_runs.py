@@ -210,3 +210,20 @@ def test_a_source_never_starts_again_unasked(tmp_path):
     old, new = (mix([pipeline.read_jsonl(path).shuffle(seed=seed), b]) for seed in (0, 1))
     with pytest.raises(ValueError, match=r"reads .*a\.jsonl has other data or stages"):
         continued(old, new)
+
+
+def test_a_changed_run_keeps_nulls_in_list_columns(tmp_path):
+    records = [{"ids": [n, n], "tags": None if n % 3 == 1 else [n]} for n in range(30)]
+    path = write_lines(tmp_path / "a.jsonl", map(json.dumps, records))
+    source = pipeline.read_jsonl(path)
+
+    def continued_as(new):
+        old = source.select("ids").pack({"ids": 3}, strategy="concat")
+        next(iterator := iter(old))
+        resumed = iter(new)
+        resumed.load_state_dict(iterator.state_dict(), saved_by=old)
+        return [{k: v if v is None else v.tolist() for k, v in row.items()} for row in resumed]
+
+    assert continued_as(source) == [{"ids": [1], "tags": None}, *records[2:]]
+    with pytest.raises(pipeline.DataError, match="line 2: 'tags' is null"):
+        continued_as(source.batch(4))

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pipeline.columns.layout.members import starts_and_stops
+from pipeline.columns.misfits import MISFITS
 from pipeline.columns.table import SPAN, Columns, Table
 from pipeline.engine.block import NO_COUNTS, START, Counts, Position, Step, Steps
 from pipeline.engine.facts import Facts
@@ -138,4 +139,6 @@ def what_is_left(table: Columns, columns: tuple[str, ...]) -> Columns:
     starts, stops = starts_and_stops(table.keys[:, SPAN])
     piece = starts, np.where(stops, stops, np.iinfo(np.int64).max)
     names = [name for name, kind in table.kinds.items() if kind == "sequence" or name in columns]
-    return cut_sequences(table, dict.fromkeys(names, piece))
+    cut = cut_sequences(table, dict.fromkeys(names, piece))
+    # A null, or another value that is no sequence, has no tokens to cut, and stays what it was.
+    return cut if table.misfits is None else cut.with_columns({MISFITS: table.misfits})
