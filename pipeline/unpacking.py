@@ -8,6 +8,7 @@ import numpy as np
 from pipeline.columns import Ragged
 from pipeline.columns.layout.gather import EXAMPLE_MASK, SEGMENT_IDS, SEGMENT_POS
 from pipeline.columns.spans import offsets_of
+from pipeline.columns.values import object_column
 from pipeline.engine.checks import by_column
 
 
@@ -29,7 +30,7 @@ def unpack(
     """
     if any(isinstance(value, Mapping) for value in batch.values()):
         raise TypeError("unpack takes a flat dict of arrays, as batch() and bucket() give")
-    batch = {name: np.asarray(array) for name, array in batch.items()}
+    batch = {name: _as_array(batch, name) for name in batch}
     segments = {name: batch[name + SEGMENT_IDS] for name in batch if name + SEGMENT_IDS in batch}
     derived = {name + suffix for name in segments for suffix in (SEGMENT_IDS, SEGMENT_POS)}
     columns = {name: batch[name] for name in batch if name not in {*derived, EXAMPLE_MASK}}
@@ -41,7 +42,7 @@ def unpack(
         raise ValueError(f"unpack: like= must be one of {[*segments]}, not {like!r}")
     if outputs is not None:
         segments |= dict.fromkeys(outputs, _layout(segments, like, outputs))
-        columns |= {name: np.asarray(array) for name, array in outputs.items()}
+        columns |= {name: _from_framework(array) for name, array in outputs.items()}
 
     mask = batch.get(EXAMPLE_MASK)
     counts = _examples_by_row(batch, marks)
@@ -72,6 +73,22 @@ def unpack(
     return [dict(zip(values, row, strict=True)) for row in zip(*values.values(), strict=True)]
 
 
+def _as_array(batch: Mapping[str, Any], name: str) -> np.ndarray:
+    """`to_torch` gives a column of texts or objects as a list, whose values stay as they are."""
+    values = batch[name]
+    by_token = name + SEGMENT_IDS in batch or name.endswith((SEGMENT_IDS, SEGMENT_POS))
+    if not isinstance(values, list) or by_token or name == EXAMPLE_MASK:
+        return _from_framework(values)
+    if np.ndim(batch.get(EXAMPLE_MASK, ())) == 2:
+        return np.stack(list(map(object_column, values)))
+    return object_column(values)
+
+
+def _from_framework(values: Any) -> np.ndarray:
+    is_torch_bfloat = str(getattr(values, "dtype", "")) == "torch.bfloat16"  # NumPy has none.
+    return np.asarray(values.float() if is_torch_bfloat else values)
+
+
 def _examples_by_row(batch: Mapping[str, np.ndarray], marks: list[np.ndarray]) -> np.ndarray:
     if (mask := batch.get(EXAMPLE_MASK)) is not None:
         return mask.reshape(len(mask), -1).sum(axis=1)
@@ -86,7 +103,7 @@ def _examples_by_row(batch: Mapping[str, np.ndarray], marks: list[np.ndarray]) -
 
 def _whole_entries(name: str, entries: Any, counts: np.ndarray, slots: int | None) -> list[Any]:
     """The entry of each example, if row r holds `counts[r]` examples, or `slots` when packed."""
-    entries = np.asarray(entries) if hasattr(entries, "__array__") else entries
+    entries = _from_framework(entries) if hasattr(entries, "__array__") else entries
     rows, total = list(enumerate(counts.tolist())), int(counts.sum())
     size, is_packed = _size(entries), slots is not None
     if size == len(rows) and not is_packed:

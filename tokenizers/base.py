@@ -29,6 +29,8 @@ class Tokenizer(LingvoInterface):
     adds_bos = False
     #: The ids that its library puts between BOS and the text, such as Whisper's language and task.
     after_bos: tuple[int, ...] = ()
+    #: Its library's special tokens, where that knows more of them than padding, BOS and EOS.
+    special_ids: tuple[int, ...] = ()
     #: Attributes that release 0.3.0 gave other values, with those values.
     earlier: Mapping[str, Any] = {}
     #: Whether the ids of a text are drawn at random.
@@ -95,7 +97,7 @@ class Tokenizer(LingvoInterface):
             raise TypeError(f"ids must be integers, not {array.dtype}")
         listed = array.tolist()
         if stop_at_eos:
-            start = int(self._opens_with_eos(listed))
+            start = self._start_of_text(listed)
             if self.eos_id in listed[start:]:
                 del listed[listed.index(self.eos_id, start) :]
         try:
@@ -104,15 +106,18 @@ class Tokenizer(LingvoInterface):
             self._check_ids(listed)
             raise
 
-    def _opens_with_eos(self, ids: list[int]) -> bool:
-        """Whether a first EOS starts the text, as BOS does in GPT-2 and the decoder's in BART.
+    def _start_of_text(self, ids: list[int]) -> int:
+        """How many ids at the start are EOS, and yet do not end the text.
 
-        BART's is followed by BOS, and mBART's by a language, neither of which has any text.
+        GPT-2's EOS is also its BOS and its padding on the left. BART's decoder starts with EOS and
+        BOS, and mBART's with EOS and a language, neither of which has any text.
         """
-        if self.bos_id is None or len(ids) < 2 or ids[0] != self.eos_id:
-            return False
-        is_followed = ids[1] >= 0 and ids[1] not in (self.pad_id, self.eos_id)
-        return is_followed and (self.bos_id == self.eos_id or not self._decode(ids[1:2]))
+        count = next((at for at, id in enumerate(ids) if id != self.eos_id), 0)
+        if not count or self.bos_id is None or ids[count] < 0 or ids[count] == self.pad_id:
+            return 0
+        return (
+            count if self.bos_id == self.eos_id else int(count == 1 and not self._decode(ids[1:2]))
+        )
 
     def decode_batch(self, rows: Iterable[ArrayLike], *, stop_at_eos: bool = False) -> list[str]:
         """The text of each sequence: the rows of a `Ragged`, a matrix or a list."""

@@ -11,10 +11,17 @@ import numpy as np
 
 from pipeline.columns import Bytes, Ragged, Text
 from pipeline.columns.conversion import as_column
-from pipeline.columns.layout.losses import IDS, IGNORED, LABELS, LOSS_MASKS, LOSS_WEIGHTS
+from pipeline.columns.layout.losses import (
+    ATTENTION_MASK,
+    IDS,
+    IGNORED,
+    LABELS,
+    LOSS_MASKS,
+    LOSS_WEIGHTS,
+)
 from pipeline.columns.values import Column, as_sequences
 from pipeline.errors import DataError
-from pipeline.training.converters import ATTENTION_MASK, on_or_off
+from pipeline.training.converters import on_or_off
 
 try:
     import datasets

@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pipeline.columns.layout.gather import EXAMPLE_MASK, SEGMENT_IDS, SEGMENT_POS
-from pipeline.columns.layout.losses import IGNORED, LABELS, LOSS_MASKS, LOSS_WEIGHTS
+from pipeline.columns.layout.losses import ATTENTION_MASK, IGNORED, LABELS, LOSS_MASKS, LOSS_WEIGHTS
 from pipeline.engine.checks import optional_whole, whole
 
 Batch = Mapping[str, Any]
-ATTENTION_MASK = "attention_mask"
 _PAIRS = (("src", "tgt"), ("inputs", "targets"))
 
 
@@ -66,12 +65,19 @@ def t5x_inputs(
 
     The columns `src` and `tgt`, or `inputs` and `targets`, need not be named.
     """
-    if inputs is None and targets is None:
+    is_named = inputs is not None or targets is not None
+    if not is_named:
         found = _sequence_columns(batch, weights)
         inputs, targets = next((pair for pair in _PAIRS if {*pair} <= {*found}), (None, None))
     elif targets is None:
         raise ValueError("t5x_inputs: name the targets as well as the inputs")
     target = _tokens(batch, targets, weights)
+    if not (is_named or inputs) and _learns_other_tokens(target):
+        raise ValueError(
+            "t5x_inputs: most labels differ from the ids, so they may be an encoder-decoder's"
+            " targets. If so, name both columns, as in inputs='input_ids', targets='labels'; if"
+            " not, name the ids as targets="
+        )
     decoder_inputs, labels, loss_weights = _shifted(target, whole("start_id", start_id, 0))
     fields = {
         "decoder_input_tokens": decoder_inputs,
@@ -214,7 +220,11 @@ def _starts(segments: np.ndarray) -> np.ndarray:
 
 
 def _per_token(batch: Batch, name: str, column: str) -> np.ndarray:
-    if not np.array_equal(batch.get(name + SEGMENT_IDS, ()), batch[column + SEGMENT_IDS]):
+    """A column that a function has added has no segment ids, and needs only the right shape."""
+    segments = batch[column + SEGMENT_IDS]
+    if np.shape(batch[name]) != np.shape(segments) or not np.array_equal(
+        batch.get(name + SEGMENT_IDS, segments), segments
+    ):
         value = "label" if name == LABELS else "weight"
         raise ValueError(f"{name!r} must have one {value} for each token of {column!r}")
     return np.asarray(batch[name])
@@ -226,25 +236,52 @@ def _layout(batch: Batch, column: str) -> tuple[np.ndarray, np.ndarray, np.ndarr
         raise ValueError(
             f"the batch has no sequence column {column!r}; it has {_sequence_columns(batch, None)}"
         )
-    arrays = [np.asarray(batch[column + suffix]) for suffix in ("", SEGMENT_IDS, SEGMENT_POS)]
+    given = [column + end for end in ("", SEGMENT_IDS, SEGMENT_POS) if column + end in batch]
+    arrays = [np.asarray(batch[name]) for name in given]
     if arrays[0].ndim != 2 or arrays[0].dtype.kind not in "iu":
         raise ValueError(
             f"{column!r} is {arrays[0].dtype} of shape {arrays[0].shape}, not ids of shape"
             " [rows, length]; convert after batch() or bucket()"
         )
-    ids, segments, positions = (array.astype(np.int32, copy=False) for array in arrays)
+    if any(array.shape != arrays[0].shape for array in arrays):
+        raise ValueError(f"{given} must have one shape, not {[each.shape for each in arrays]}")
+    ids, segments, *own = (array.astype(np.int32, copy=False) for array in arrays)
+    positions = own[0] if own else _positions(segments)
     if np.ndim(batch.get(EXAMPLE_MASK, True)) == 1:
         segments = segments * np.asarray(batch[EXAMPLE_MASK], bool)[:, None]
     # Data that was padded before it was saved says so in its attention mask.
     if column in ("input_ids", "ids") and ATTENTION_MASK in batch:
         segments = segments * (_per_token(batch, ATTENTION_MASK, column) != 0)
-        places = np.arange(ids.shape[1], dtype=np.int32)
-        positions = places - np.maximum.accumulate(places * _starts(segments), axis=1)
-        positions *= segments > 0
+        positions = _positions(segments)
     return ids, segments, positions
 
 
+def _positions(segments: np.ndarray) -> np.ndarray:
+    places = np.arange(segments.shape[1], dtype=np.int32)
+    return (places - np.maximum.accumulate(places * _starts(segments), axis=1)) * (segments > 0)
+
+
+def _learns_other_tokens(tokens: _Tokens) -> bool:
+    learned = tokens.weights > 0
+    return 2 * np.count_nonzero(learned & (tokens.targets != tokens.ids)) > learned.sum().item()
+
+
+def _has_token_labels(batch: Batch) -> bool:
+    """Whether `labels` is there, and is not one label for each example."""
+    labels = np.asarray(batch.get(LABELS, ()))
+    # A key that comes late in a file has a list for some examples, and None for the others.
+    if labels.dtype == object and any(isinstance(each, list) for each in labels.flat):
+        raise ValueError(
+            f"only some examples have {LABELS!r}. Give the others their ids as labels with map(),"
+            " or leave the column out with select()"
+        )
+    is_by_example = labels.ndim != 2 or labels.shape == np.shape(batch.get(EXAMPLE_MASK, ()))
+    return LABELS + SEGMENT_IDS in batch or not is_by_example
+
+
 def _tokens(batch: Batch, column: str | None, weights: str | None) -> _Tokens:
+    if "decoder_inputs" in batch and "loss_tokens" in batch:
+        raise ValueError("the batch has been converted already, and its labels are shifted")
     if column is None:
         found = _sequence_columns(batch, weights)
         if not found:
@@ -264,14 +301,7 @@ def _tokens(batch: Batch, column: str | None, weights: str | None) -> _Tokens:
     loss_weights, targets = (segments > 0).astype(np.float32), ids
     for name in [weights] if weights else [name for name in LOSS_MASKS if name in batch]:
         loss_weights *= _per_token(batch, name, column)
-    # A key that comes late in a file has a list for some examples, and None for the others.
-    labels = np.asarray(batch.get(LABELS, ()))
-    if labels.dtype == object and any(isinstance(each, list) for each in labels.flat):
-        raise ValueError(
-            f"only some examples have {LABELS!r}. Give the others their ids as labels with map(),"
-            " or leave the column out with select()"
-        )
-    if LABELS + SEGMENT_IDS in batch and weights != LABELS:
+    if _has_token_labels(batch) and weights != LABELS:
         targets = _per_token(batch, LABELS, column).astype(np.int32)
         loss_weights *= targets != IGNORED
         ids = np.maximum(ids, 0)

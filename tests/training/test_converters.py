@@ -221,9 +221,46 @@ def test_saved_padding_on_the_left_is_no_part_of_the_example():
     assert rows == [[[5, 6]], [[0, 1]], [[-100, 6]]]
 
 
+def test_an_encoder_decoders_labels_are_not_taken_for_a_decoders():
+    (batch,) = pipeline.from_arrays({"input_ids": [[5, 6, 7]], "labels": [[8, 9, -100]]}).batch(1)
+    with pytest.raises(ValueError, match="name both columns"):
+        pipeline.t5x_inputs(batch)
+    out = pipeline.t5x_inputs(batch, "input_ids", "labels")
+    assert out["decoder_loss_weights"].tolist() == [[1, 1, 0]]
+
+
 def test_labels_of_another_length_are_a_target_of_their_own():
     (batch,) = pipeline.from_arrays({"input_ids": [[5, 6, 7]], "labels": [[8, -100]]}).batch(1)
     out = pipeline.t5x_inputs(batch, "input_ids", "labels")
     assert out["decoder_loss_weights"].tolist() == [[1, 0]]
     with pytest.raises(ValueError, match="one label for each token"):
         pipeline.huggingface_inputs(batch)
+
+
+@pytest.mark.parametrize("name", ["labels", "loss_weights"])
+def test_labels_and_weights_that_a_function_adds_are_obeyed(name):
+    def hidden(row):
+        is_learned = row["ids_segment_pos"] >= 2
+        added = np.where(is_learned, row["ids"], -100) if name == "labels" else is_learned
+        return {"ids": row["ids"], "ids_segment_ids": row["ids_segment_ids"], name: added}
+
+    examples = pipeline.from_arrays({"ids": [[5, 6, 7, 2], [8, 9, 9, 2]]})
+    rows = examples.pack({"ids": 9}, strategy="ordered")
+    for (batch,) in (
+        rows.map(hidden).batch(1),
+        rows.batch(1).map(hidden),
+        examples.batch(2).map(hidden),
+    ):
+        inputs = pipeline.huggingface_inputs(batch)
+        assert inputs["labels"].tolist() == [[-100, -100, 7, 2, -100, -100, 9, 2]]
+        assert inputs["position_ids"].tolist() == [[0, 1, 2, 3] * 2]
+        assert pipeline.t5x_inputs(batch)["loss_tokens"].sum() == 4
+        with pytest.raises(ValueError, match="converted already"):
+            pipeline.huggingface_inputs(pipeline.with_decoder_inputs(batch))
+
+
+def test_the_targets_of_an_encoder_decoder_are_not_taken_for_labels_of_its_inputs():
+    (batch,) = pipeline.from_arrays({"input_ids": [[5, 6, 1]], "labels": [[8, 1, -100]]}).batch(1)
+    with pytest.raises(ValueError, match="name both columns"):
+        pipeline.t5x_inputs(batch)
+    assert pipeline.t5x_inputs(batch, "input_ids", "labels")["loss_tokens"].tolist() == [2]

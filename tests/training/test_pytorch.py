@@ -178,3 +178,31 @@ def test_a_collate_function_may_copy_tensors_and_ask_for_gradients():
 def test_big_endian_numbers_become_tensors():
     (example,) = pipeline.from_arrays({"x": np.array([[1, 2]], ">i4")}).to_torch()
     assert example["x"].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_unpack_takes_tensors_and_leaves_other_values_as_they_are(is_packed):
+    columns = {"refs": [["x", "y"], ["z"]], "answer": [{"a": 1}, "four"]}
+    examples = pipeline.from_arrays({"ids": [[5, 6], [7]], **columns})
+    rows = examples.pack({"ids": 4}, strategy="ordered") if is_packed else examples
+    (batch,) = rows.batch(2).to_torch()
+    scores = torch.tensor([0.5, 2], dtype=torch.bfloat16)
+    results = pipeline.unpack(batch, per_example={"score": scores})
+    assert {name: [each[name] for each in results] for name in columns} == columns
+    assert [each["score"] for each in results] == [0.5, 2]
+
+
+def test_ctrl_c_during_the_conversion_loses_no_batch(monkeypatch):
+    from_numpy, faults = torch.from_numpy, [False, True, False, False]
+
+    def convert(array):
+        if faults.pop(0):
+            raise KeyboardInterrupt
+        return from_numpy(array)
+
+    monkeypatch.setattr(torch, "from_numpy", convert)
+    batches = iter(pipeline.from_arrays({"x": range(6)}).batch(2).to_torch())
+    first = next(batches)
+    with pytest.raises(KeyboardInterrupt):
+        next(batches)
+    assert [batch["x"].tolist() for batch in (first, *batches)] == [[0, 1], [2, 3], [4, 5]]

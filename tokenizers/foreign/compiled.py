@@ -101,6 +101,7 @@ class HuggingFaceTokenizer(_CompiledTokenizer):
         self.vocab_size = original.get_vocab_size()
         added = original.get_added_tokens_decoder()
         specials = {token.content: id for id, token in added.items() if token.special}
+        self.special_ids = tuple(specials.values())
         for role, names in USUAL_NAMES.items():
             setattr(self, role, next((specials[name] for name in names if name in specials), None))
 

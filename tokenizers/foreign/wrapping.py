@@ -101,6 +101,7 @@ def _from_transformers(original: Any) -> Tokenizer:
     else:  # The backend's own flag only tells what the last call asked for.
         wrapped = HuggingFaceTokenizer(backend, original.split_special_tokens)
     wrapped.pad_id, wrapped.unk_id = original.pad_token_id, original.unk_token_id
+    wrapped.special_ids = tuple(original.all_special_ids)
     bos, eos = original.bos_token_id, original.eos_token_id
     wrapped.bos_id = original.cls_token_id if bos is None else bos
     wrapped.eos_id = original.sep_token_id if eos is None else eos

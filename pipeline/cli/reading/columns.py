@@ -10,16 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.columns.layout.losses import LABELS, LOSS_MASKS
+from pipeline.columns.layout.losses import ATTENTION_MASK, LABELS, LOSS_MASKS
 from pipeline.sources.bad_records import shown
 from pipeline.stages.chat.messages import decoded, is_repr
 from pipeline.stages.chat.records import chat_columns
 
 Record = Mapping[str, Any]
 
-_ATTENTION_MASK = "attention_mask"
 # Packing makes these anew, as segment ids and positions.
-_REDUNDANT = (_ATTENTION_MASK, "position_ids", "token_type_ids", "special_tokens_mask")
+_REDUNDANT = (ATTENTION_MASK, "position_ids", "token_type_ids", "special_tokens_mask")
 _PER_TOKEN = (*_REDUNDANT, *LOSS_MASKS, LABELS)
 _USUAL_CHOICES = (("text",), ("content",), ("src", "tgt"), ("source", "target"))
 _TOKENS_NAME = re.compile(r"ids|tok|text|input|output|src|tgt|source|target", re.IGNORECASE)
@@ -99,9 +98,9 @@ class Sample:
         main = [name for name in self.ids if name not in _PER_TOKEN]
         if not self.values.keys() <= {*main, *_PER_TOKEN}:  # Scores and tags are integers too.
             main = list(filter(_TOKENS_NAME.search, main))
-        if main and not all(map(np.all, self.values.get(_ATTENTION_MASK, ()))):
+        if main and not all(map(np.all, self.values.get(ATTENTION_MASK, ()))):
             raise ValueError(
-                f"{_ATTENTION_MASK} has zeros, so {main[0]} holds padding that would be packed as"
+                f"{ATTENTION_MASK} has zeros, so {main[0]} holds padding that would be packed as"
                 f" tokens. Tokenize without padding, or pass --columns {main[0]} to keep it"
             )
         return main and [*main, *(name for name in (*LOSS_MASKS, LABELS) if name in self.sequences)]

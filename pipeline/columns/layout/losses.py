@@ -7,6 +7,7 @@ from pipeline.columns.table import Columns
 from pipeline.columns.values import as_sequences
 
 IDS, LOSS_WEIGHTS, LABELS = "ids", "loss_weights", "labels"
+ATTENTION_MASK = "attention_mask"  # It is 0 on padding that was saved with the data.
 IGNORED = -100  # The label that PyTorch's cross-entropy skips.
 # Ours, Megatron's, TRL's and that of `apply_chat_template`. Each is 0 on a token without loss.
 LOSS_MASKS = (LOSS_WEIGHTS, "loss_mask", "completion_mask", "assistant_masks")

@@ -11,6 +11,7 @@ import numpy as np
 from pipeline.columns import Ragged
 from pipeline.columns.hashing import scramble
 from pipeline.columns.layout.gather import SEGMENT_IDS, SEGMENT_POS
+from pipeline.columns.layout.losses import ATTENTION_MASK
 from pipeline.columns.layout.segments import Segments
 from pipeline.columns.table import Columns
 from pipeline.columns.values import Column, as_sequences
@@ -93,6 +94,23 @@ class Objective(RowWise):
     def _needed(self, table: Columns) -> dict[str, Need]:
         return {self._column_among(table.kinds): "numbers"}
 
+    def _check_is_one_sequence(self, table: Columns, name: str) -> None:
+        """Raises if other columns show that this one holds padding or several examples."""
+        for other in table.kinds:
+            if other.endswith(SEGMENT_IDS) and (table.lengths(other) == table.lengths(name)).all():
+                raise ValueError(
+                    f"{self.name}: {name!r} has no segment ids. Return a copy of {other!r} as"
+                    f" {name + SEGMENT_IDS!r} or, to make each row one sequence, leave that out"
+                )
+        # An objective that leaves the tokens in place passes over padding by its id.
+        if self.keeps_column or ATTENTION_MASK not in table.kinds:
+            return
+        mask = as_sequences(table[ATTENTION_MASK])
+        if len(padding := np.flatnonzero(mask.values == 0)):
+            row = int(np.searchsorted(mask.offsets, padding[0], "right")) - 1
+            cause = f"{self.name} would hide padding, which {ATTENTION_MASK!r} marks"
+            raise self.bad_row(table, row, f"{cause}; cut it off with map()")
+
     def apply(self, table: Columns) -> tuple[Columns, Counts]:
         name = self._column_among(table.kinds)
         table = Needs(self, self._needed).met(table)
@@ -102,6 +120,7 @@ class Objective(RowWise):
         seeds, rows = self.row_seeds(self.seed, table), table[name]
         new: dict[str, Column] = {}
         if name + SEGMENT_IDS not in table.kinds:
+            self._check_is_one_sequence(table, name)
             new |= self.noised(name, as_sequences(rows), seeds, partial(self.bad_row, table))
         else:
             segments = Segments.of(table[name + SEGMENT_IDS])

@@ -48,7 +48,7 @@ def mask_tokens(
         raise ValueError("mask_tokens needs a tokenizer that knows its vocab_size, not a function")
     mask_id = _find_mask(wrapped, tokenizer) if mask_id is None else whole("mask_id", mask_id, 0)
     own = mask_id, wrapped.pad_id, wrapped.bos_id, wrapped.eos_id, wrapped.unk_id
-    specials = {*own, *getattr(tokenizer, "all_special_ids", ()), *special_ids} - {None}
+    specials = {*own, *wrapped.special_ids, *special_ids} - {None}
     return MaskTokens(
         upstream,
         column,

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -23,6 +23,7 @@ from pipeline.engine.block import (
 )
 from pipeline.engine.checks import need_columns
 from pipeline.engine.facts import Facts, Kinds
+from pipeline.engine.fields import ADDED
 from pipeline.engine.stage import Request, Transform, slice_of
 from pipeline.stages.rowwise.padding import call_guarded
 
@@ -114,12 +115,16 @@ class Renaming(RowWise):
 class Select(Renaming):
     name = "select"
     columns: tuple[str, ...]
+    # The planner sets this where a later stage must find the examples in packed rows.
+    keeps_segments: bool = field(default=False, metadata=ADDED, repr=False)
 
     def names(self, kinds: Kinds) -> dict[str, str]:
         need_columns(self.name, self.columns, kinds)
+        marks = [name + end for name in self.columns for end in (SEGMENT_IDS, SEGMENT_POS)]
+        marks = [name for name in marks if self.keeps_segments and name in kinds]
         # `shard` may add the mask, and a batch of padding must not pass for examples.
         has_mask = self.upstream.facts.level != "examples" and EXAMPLE_MASK in kinds
-        return {name: name for name in (*self.columns, *[EXAMPLE_MASK] * has_mask)}
+        return {name: name for name in (*self.columns, *marks, *[EXAMPLE_MASK] * has_mask)}
 
     def apply(self, table: Columns) -> tuple[Columns, Counts]:
         names = self.names(table.kinds)

@@ -190,3 +190,32 @@ def test_mistakes_fail_where_they_are_written(tokenizer):
 def test_labels_are_still_ignored_on_padding_after_batching_again(tokenizer):
     (batch,) = texts([1, 9]).mask_tokens(tokenizer).batch(1).unbatch().batch(2)
     assert batch["labels"][0, 2:].tolist() == [-100] * 8
+
+
+def test_padding_is_never_hidden_or_learned():
+    def spans(dataset, column=None):
+        noised = dataset.corrupt_spans(pipeline.ByteTokenizer(), column, sentinel_ids=[99])
+        return [row["targets"].tolist() for row in noised]
+
+    examples = pipeline.from_arrays({"ids": [[11, 12, 13, 2], [21, 22, 23, 2]], "url": ["a", "b"]})
+    rows = examples.pack({"ids": 16}, strategy="ordered")
+    assert spans(rows.select("ids")) == spans(rows) == [[99, 13, 2, 99, 23, 2]]
+    (batch,) = rows.select("ids").pack({"ids": 16}).batch(1)
+    assert pipeline.huggingface_inputs(batch)["loss_tokens"] == 6
+    with pytest.raises(ValueError, match="'x' has no segment ids"):
+        spans(rows.map(lambda row: {**row, "x": row["ids"]}), "x")
+    saved = pipeline.from_arrays(
+        {"ids": [[5, 2], [6, 2, 0]], "attention_mask": [[1, 1], [1, 1, 0]]}
+    )
+    with pytest.raises(pipeline.DataError, match=r"example 1.*would hide padding"):
+        spans(saved, "ids")
+
+
+def test_a_wrapped_tokenizer_keeps_its_special_tokens_from_being_masked():
+    transformers = pytest.importorskip("transformers")
+    theirs = transformers.AutoTokenizer.from_pretrained("google-bert/bert-base-uncased")
+    theirs.add_special_tokens({"additional_special_tokens": ["[E1]"]})
+    ids = pipeline.from_arrays({"ids": [theirs("[E1] cat")["input_ids"]]})
+    for tokenizer in (pipeline.as_tokenizer(theirs), theirs.backend_tokenizer):
+        (example,) = ids.mask_tokens(tokenizer, mlm_probability=1.0)
+        assert (example["labels"] != -100).tolist() == [False, False, True, False]

@@ -52,9 +52,9 @@ def test_only_whitespace_may_follow_a_texts_own_eos():
 def test_an_eos_that_starts_a_text_does_not_stop_its_decoding():
     bart = pipeline.as_tokenizer(pretrained("FacebookAI/roberta-base"))  # BART's vocabulary.
     gpt2 = pipeline.as_tokenizer(pretrained("distilbert/distilgpt2"))
-    for tokenizer, start in ((bart, [bart.eos_id, bart.bos_id]), (gpt2, [gpt2.bos_id])):
+    for tokenizer, start in ((bart, [bart.eos_id, bart.bos_id]), (gpt2, [gpt2.bos_id] * 2)):
         words, eos = tokenizer.encode("Good night").tolist(), tokenizer.eos_id
-        rows = [[*start, *words, eos, *words], [eos, eos, *words], [eos, -100]]
+        rows = [[*start, *words, eos, *words], [eos, eos], [eos, -100]]
         assert tokenizer.decode_batch(rows, stop_at_eos=True) == ["Good night", "", ""]
         with pytest.raises(ValueError, match="cannot decode id -100: ids lie in 0 to"):
             tokenizer.decode([-100, *words])
