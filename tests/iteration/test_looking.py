@@ -115,3 +115,13 @@ def test_stored_batches_without_sequences_count_their_examples(padded, tmp_path)
     batches = from_arrays({"x": range(20)}).batch(8, pad_remainder=padded)
     list(iterator := iter(batches.snapshot(tmp_path)))
     assert iterator.stats["delivered"]["examples"] == 20
+
+
+def test_peek_does_not_move_the_iterator():
+    batches = iter(pipeline.from_arrays({"x": range(4)}).batch(2))
+    for step, expected in enumerate([[0, 1], [2, 3]]):
+        assert batches.peek()["x"].tolist() == batches.peek()["x"].tolist() == expected
+        assert batches.step == step
+        assert next(batches)["x"].tolist() == expected
+    with pytest.raises(StopIteration):
+        batches.peek()
