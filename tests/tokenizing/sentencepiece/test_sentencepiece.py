@@ -17,7 +17,7 @@ from tokenizing.awkward_text import batches
 from pipeline import DataError, SentencePieceTokenizer
 from pipeline.columns import Bytes, Text
 from pipeline.tokenizers.search import merging, unigram
-from pipeline.tokenizers.sentencepiece import long_texts
+from pipeline.tokenizers.sentencepiece import library, long_texts
 from pipeline.tokenizers.sentencepiece import tokenizer as our_sentencepiece
 from pipeline.tokenizers.sentencepiece import words as spm_words
 from pipeline.tokenizers.sentencepiece.model import SpmModel
@@ -345,3 +345,11 @@ def test_another_process_draws_the_same_samples(testdata, sample_texts):
     job = pickle.dumps((tokenizer, sample_texts[6]))
     output = subprocess.check_output([sys.executable, "-c", code], input=job, cwd=testdata.parent)
     assert output.decode().strip() == str(tokenizer.encode(sample_texts[6]).tolist())
+
+
+@pytest.mark.parametrize("around", [[], ["", "x = 1"]])
+def test_long_rows_of_source_code_equal_the_librarys(any_model, around, monkeypatch):
+    monkeypatch.setattr(library, "_MANY_IDS", 1)
+    ours, theirs = both(any_model)
+    texts = [*around, "".join(f"a[{n}] += 1;\n" for n in range(600))] * 3
+    assert ours.encode_batch(texts).tolist() == theirs.encode(texts)
